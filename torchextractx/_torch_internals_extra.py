@@ -1,0 +1,136 @@
+"""The private torch names that located tracebacks and backward extensions need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as _module
+from torch.utils import _pytree
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+tree_flatten: Callable[..., Any] = _pytree.tree_flatten
+tree_unflatten: Callable[..., Any] = _pytree.tree_unflatten
+
+# Tracebacks
+
+
+def module_call(frame: FrameType) -> tuple[nn.Module, Arguments] | None:
+    """The module and its arguments, if `frame` runs a module's `__call__` or traces one."""
+    name, source = frame.f_code.co_name, frame.f_globals.get("__name__")
+    if name == "_call_impl" and source == _module.__name__:
+        local = frame.f_locals
+        return local["self"], (local["args"], local["kwargs"])
+    if name == "call_function" and source == "torch._dynamo.variables.nn_module":
+        local = frame.f_locals
+        module = local.get("mod")
+        if isinstance(module, nn.Module):
+            kwargs = {key: _example(value) for key, value in local["kwargs"].items()}
+            return module, (tuple(map(_example, local["args"])), kwargs)
+    return None
+
+
+def _example(variable: Any) -> Any:
+    """The fake tensors for which one of Dynamo's variables stands."""
+    state = vars(variable)
+    if "_cache" in state:  # a lazy variable
+        cache = state["_cache"]
+        return cache.value if cache.vt is None else _example(cache.vt)
+    if isinstance(state.get("items"), list):
+        return [_example(item) for item in state["items"]]
+    return state["proxy"].node.meta.get("example_value") if "proxy" in state else None
+
+
+def traced_lines(error: BaseException) -> list[tuple[str, int]]:
+    """The user's (file, line) stack, outermost first, that Dynamo was tracing when it raised."""
+    return [(frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ()]
+
+
+def is_compiled_call(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+
+
+def is_control_flow(error: BaseException) -> bool:
+    """Whether checkpointing or Dynamo raised `error` and expects to catch it by its type."""
+    return any(
+        cls.__name__ == "_StopRecomputationError" or cls.__module__.startswith("torch._dynamo")
+        for cls in type(error).__mro__
+    )
+
+
+# Backward extensions
+
+BatchNorm: Any = nn.modules.batchnorm._BatchNorm
+
+_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+_keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: False)
+
+
+def builds_eager_graph() -> bool:
+    """Whether a forward now makes ordinary autograd nodes, under no tracer or transform."""
+    return torch.is_grad_enabled() and not (
+        _is_compiling() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    )
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the running backward pass has `retain_graph=True`. False if torch cannot tell."""
+    return _keeps_graph()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when the running backward pass has accumulated all its gradients."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return (
+        "_orig_mod" in module._modules
+        or getattr(module, "_compiled_call_impl", None) is not None
+        or isinstance(module, torch.jit.ScriptModule)
+    )
+
+
+def first_forward_hook(module: nn.Module) -> object:
+    """The hook that sees what the module's `forward` returns."""
+    return next(iter((_module._global_forward_hooks or module._forward_hooks).values()), None)
+
+
+def tensor_hooks(tensor: Tensor) -> list[Any]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    """A counter that every in-place change raises."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def padded_input(conv: Any, x: Tensor) -> Tensor:
+    """`x` with the padding that the convolution module `conv` gives it."""
+    amounts = conv._reversed_padding_repeated_twice
+    mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
+    return nn.functional.pad(x, amounts, mode) if any(amounts) else x
+
+
+# The methods that make up the forward of torch's own layers.
+FORWARD_METHODS = ("forward", "_conv_forward")
+
+
+def autocast_dtypes() -> dict[str, torch.dtype]:
+    """The dtype for each device type on which autocast is enabled."""
+    if not torch._C._is_any_autocast_enabled():
+        return {}
+    if hasattr(torch, "get_autocast_dtype"):
+        devices = [name for name in ("cpu", "cuda", "xpu") if torch.is_autocast_enabled(name)]
+        return {name: torch.get_autocast_dtype(name) for name in devices}
+    if torch.is_autocast_enabled():
+        return {"cuda": torch.get_autocast_gpu_dtype()}
+    return {"cpu": torch.get_autocast_cpu_dtype()}
