@@ -24,6 +24,10 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
     return None
 
 
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules
+
+
 def join(parent: str, name: str) -> str:
     return f"{parent}.{name}" if parent and name else parent or name
 

@@ -1,0 +1,322 @@
+import copy
+import gc
+import io
+import pickle
+import sys
+import threading
+import weakref
+
+import pytest
+import torch
+from torch import nn, tensor
+
+import torchextractx as tx
+from tests.models import Layer, Script, Stack, batch, is_unbound, plain
+
+
+def test_the_block_binds_and_releases():
+    model, value = Stack(), torch.ones(3)
+    with tx.ExtraContext(model) as ctx:
+        assert all(tx.get_context(m) is ctx and m.extra_context is ctx for m in model.modules())
+        ctx.put("value", value)
+        held = weakref.ref(value)
+        del value
+    assert is_unbound(model)
+    assert held() is None
+    assert not ctx.active
+    calls = [ctx.get_losses, ctx.get_metrics, ctx.get_outputs, ctx.summary, ctx.clear, ctx.__enter__]
+    calls += [lambda: ctx.add_metric("m", 1), lambda: ctx.put("k", 1), lambda: ctx.get("k")]
+    for call in [*calls, lambda: ctx.hooks, lambda: ctx.losses, lambda: ctx.add_hook("h", print)]:
+        with pytest.raises(ValueError, match="closed"):
+            call()
+
+
+def test_nothing_keeps_the_model_alive():
+    model = Stack().eval()
+    model(batch())
+    with tx.ExtraContext(model) as ctx:
+        model(batch())
+        assert "k" not in tx.get_context(model)
+        ctx.total_loss()
+    held = [weakref.ref(module) for module in model.modules()]
+    del model, ctx
+    gc.collect()
+    assert not any(reference() for reference in held)
+
+
+def test_an_exception_unbinds_and_is_not_followed_by_a_warning():
+    model = Stack()
+    with pytest.raises(ZeroDivisionError), tx.ExtraContext(model):
+        model(batch()).sum().item() / 0
+    assert is_unbound(model)
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match=r"nn\.Module"):
+        tx.ExtraContext(Stack)
+    with pytest.raises(TypeError, match="logger must be callable"):
+        tx.ExtraContext(Stack(), logger="log.txt")
+    with pytest.raises(TypeError, match="usually `self`"):
+        tx.add_loss("z", tensor(1.0), None)
+
+
+def test_overlapping_contexts_are_refused_and_bind_nothing():
+    model = Stack()
+    with tx.ExtraContext(model.layers[1]) as inner, tx.ExtraContext(model.layers[0]) as other:
+        with pytest.raises(ValueError, match=r"'layers\.0' \(Layer\) is already bound"):
+            tx.ExtraContext(model).__enter__()
+        with pytest.raises(ValueError, match="already open"), inner:
+            pass
+        assert not hasattr(model, "extra_context")
+        tx.add_metric(model.layers[1], "m", 1)
+        assert (plain(inner.get_metrics()), other.get_metrics()) == ({"m": 1}, {})
+
+
+@pytest.mark.parametrize("where", ["instance", "class", "child"])
+def test_a_foreign_attribute_is_left_alone(where):
+    occupant = nn.Identity() if where == "child" else "mine"
+    last = type("Own", (Layer,), {"extra_context": occupant} if where == "class" else {})()
+    if where != "class":
+        last.extra_context = occupant
+    model = nn.Sequential(Layer(), last)
+    with pytest.raises(ValueError, match="rename the attribute"), tx.ExtraContext(model):
+        pass
+    assert last.extra_context is occupant
+    assert is_unbound(model[0])
+
+
+def test_an_interrupt_at_any_line_of_entry_or_exit_lets_the_next_context_open():
+    model = Stack(1)
+
+    def interrupted_at(target):
+        seen = 0
+
+        def trace(frame, event, _):
+            nonlocal seen
+            if not frame.f_globals["__name__"].startswith("torchextractx"):
+                return None
+            # Python checks for signals on no `try:` line, and tracing one misses its handler.
+            opening = frame.f_code.co_code[frame.f_lasti] == 9
+            seen += event == "line" and not opening
+            if seen == target:
+                raise KeyboardInterrupt
+            return trace
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            with tx.ExtraContext(model):
+                pass
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(previous)
+        return False
+
+    line = 1
+    while interrupted_at(line):
+        with tx.ExtraContext(model) as ctx:
+            assert tx.get_context(model.layers[0].mix) is ctx
+        assert is_unbound(model)
+        line += 1
+    assert line > 50
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_torchscript_child():
+    model = nn.Sequential(torch.jit.script(nn.Sequential(nn.Linear(6, 6))), Layer())
+    for _ in range(2):
+        with tx.ExtraContext(model) as ctx:
+            model(batch())
+            assert list(ctx.get_losses(by_module=True)) == ["1/aux"]
+    assert is_unbound(model)
+
+
+def through_torch_save(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    assert b"torchextractx" not in file.getvalue()
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.deepcopy,
+        lambda model: pickle.loads(pickle.dumps(model)),
+        through_torch_save,
+        lambda model: torch.optim.swa_utils.AveragedModel(model).module,
+    ],
+)
+def test_a_copy_made_in_the_block_is_unbound(duplicate):
+    model = Stack()
+    with tx.ExtraContext(model) as ctx:
+        model(batch())
+        twin = duplicate(model)
+        assert not any(tx.get_context(module).active for module in twin.modules())
+        with tx.ExtraContext(twin) as fresh:
+            assert fresh.get_losses() == {}
+        assert len(ctx.losses["aux"]) == 2
+
+
+def test_a_shallow_copy_can_be_bound_after_the_block():
+    model = nn.Identity()
+    with tx.ExtraContext(model):
+        twin = copy.copy(model)
+    assert not tx.get_context(twin).active
+    with tx.ExtraContext(twin) as ctx:
+        assert tx.get_context(twin) is ctx
+
+
+def test_paths():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
+
+    shared = Layer()
+    model = nn.ModuleDict({"a": shared, "b": nn.DataParallel(nn.Sequential(shared))})
+    model["c"] = CheckpointWrapper(Layer(), checkpoint_fn=lambda f, *a, **k: f(*a, **k))
+    model["module"] = nn.Identity()
+    with tx.ExtraContext(model) as ctx:
+        assert ctx.get_module_prefixes(model) == [""]
+        assert ctx.get_module_prefixes(shared.mix) == ["a.mix", "b.0.mix"]
+        assert ctx.get_module_prefixes(model["c"].mix) == ["c.mix"]
+        assert ctx.get_module_prefixes(model["module"]) == ["module"]
+        assert ctx.get_module_prefixes(Layer()) == []
+    assert is_unbound(model)
+
+
+@pytest.mark.parametrize("key", ["h", "a.b", "__class__", "", 3, ("a", 1), 0.5, Layer])
+def test_shared_objects(key):
+    with tx.ExtraContext(nn.Identity()) as ctx:
+        assert (ctx.get(key), ctx.get(key, 1), ctx.pop(key, 2), key in ctx) == (None, 1, 2, False)
+        for missing in (ctx.pop, ctx.__getitem__):
+            with pytest.raises(KeyError):
+                missing(key)
+        ctx[key] = None
+        assert ctx.has(key) and not ctx.has(repr(key))
+        ctx.put(key, 5)
+        assert (ctx[key], ctx.pop(key), ctx.has(key)) == (5, 5, False)
+
+
+def test_hooks_log_and_clear():
+    with tx.ExtraContext(nn.Identity(), logger=lambda *args, **kwargs: (args, kwargs)) as ctx:
+        ctx.add_hook("h", pytest.fail)
+        ctx.add_hook(prefix="h", hook=print)
+        with pytest.raises(TypeError, match="callable"):
+            ctx.add_hook("h", 3)
+        assert ctx.hooks == {"h": [pytest.fail, print]}
+        assert ctx.log(1, a=2) == ((1,), {"a": 2})
+        ctx.logger = None
+        with pytest.warns(UserWarning, match="No logger is set"):
+            assert ctx.log(1) is None
+        ctx.add_metric(prefix="m", metric=1, op="sum")
+        ctx.put("k", 1)
+        ctx.clear()
+        ctx.add_metric("m", 2, "max")
+        assert (ctx.hooks, "k" in ctx, plain(ctx.get_metrics())) == ({}, False, {"m": 2})
+
+
+def test_unread_losses_warn_once_at_the_users_line():
+    model = Stack()
+    with pytest.warns(UserWarning, match="'aux' were recorded but never read") as caught:  # noqa: SIM117
+        with tx.ExtraContext(model) as ctx:
+            model(batch())
+            ctx.summary()
+            ctx.get_metrics()
+    assert [warning.filename for warning in caught] == [__file__]
+    with tx.ExtraContext(model), torch.no_grad():
+        model(batch())
+
+
+def chained(self, x):
+    tx.get_context(self).add_metric("chained", self.child(x).sum())
+    tx.get_context(self.child).add_metric("for_child", tx.get_context(self).get("k", 1.0))
+    return x
+
+
+def stored(self, x):
+    ctx = tx.get_context(self)
+    x = self.child(x)
+    ctx.add_metric("stored", x.sum())
+    self.extra_context.add_metric("attribute", x.sum())
+    return x
+
+
+def ambiguous(self, x):
+    mine = tx.get_context(self)
+    theirs = tx.get_context(self.child)
+    mine.add_metric("mine", x.sum())
+    theirs.add_metric("theirs", x.sum())
+    return x
+
+
+def only_looks(self, x):
+    return x + tx.get_context(self).active
+
+
+ATTRIBUTIONS = [
+    (chained, ["0/chained", "0.child/for_child"]),
+    (stored, ["0/stored", "0/attribute"]),
+    (ambiguous, ["mine", "theirs"]),
+]
+
+
+@pytest.mark.parametrize(("body", "keys"), ATTRIBUTIONS)
+def test_a_term_goes_to_its_own_module_or_to_none(body, keys):
+    model = nn.Sequential(Script(body, child=Script(only_looks)))
+    with tx.ExtraContext(model) as ctx:
+        model(batch())
+        model[0].child(batch())
+        ctx.add_metric("step", 1)
+        assert list(ctx.get_metrics(by_module=True)) == [*keys, "step"]
+
+
+def test_a_subclass_may_override_the_recording_methods():
+    class Doubling(tx.ExtraContext):
+        def add_metric(self, prefix, metric, op="mean"):
+            super().add_metric(prefix, 2 * metric, op)
+
+    model = nn.Identity()
+    with Doubling(model) as ctx:
+        tx.add_metric(model, "m", 1)
+        tx.ExtraContext.add_metric(ctx, "n", 1)
+        assert plain(ctx.get_metrics()) == {"m": 2, "n": 1}
+
+
+def run_threads(*targets):
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        threads = [threading.Thread(target=target) for target in targets]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_threads_lose_and_misattribute_nothing():
+    model = Stack(4)
+
+    def work(index):
+        for _ in range(1500):
+            tx.get_context(model.layers[index]).add_metric("n", tensor(index + 1), "sum")
+
+    with tx.ExtraContext(model) as ctx:
+        run_threads(*[lambda index=index: work(index) for index in range(4)], ctx.get_metrics)
+        expected = {f"layers.{index}/n": 1500 * (index + 1) for index in range(4)}
+        assert plain(ctx.get_metrics(by_module=True)) == expected
+
+
+def test_a_second_threads_context_is_refused():
+    model, errors = Stack(), []
+
+    def open_another():
+        with pytest.raises(ValueError) as caught:
+            tx.ExtraContext(model).__enter__()
+        errors.append(str(caught.value))
+
+    with tx.ExtraContext(model) as ctx:
+        run_threads(open_another)
+        assert tx.get_context(model) is ctx
+    assert "opened by the thread 'MainThread'" in errors[0]

@@ -1,0 +1,1 @@
+"""Right gradients and metrics across ranks."""

@@ -1,0 +1,197 @@
+"""Every private Dynamo name. Imported only while Dynamo traces; a failure means graph breaks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._dynamo import graph_break as graph_break
+from torch._dynamo.bytecode_transformation import create_call_function, create_instruction
+from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
+from torch._dynamo.source import AttrSource, GetItemSource
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+from torch._dynamo.variables import ConstantVariable, VariableTracker
+from torch._dynamo.variables.misc import CellVariable
+from torch._guards import GuardSource, TracingContext
+
+from . import _outbox
+from ._attribution import asking_parameter
+from ._torch_internals import _callers, transform_level, transforms_of
+from ._warn import is_ours
+
+# Lets a function change objects from outside the checkpoint or region that is being traced.
+# Under `torch.cond` it would drop the change silently: ask `obstacle` first.
+with_side_effects = _disable_side_effect_safety_checks_for_current_subtracer
+
+_translator_of = ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator
+_codegen_suffix = OutputGraph.codegen_suffix
+_TRACKED = "tracked_proxyable_vt" if hasattr(SubgraphTracer, "record_proxyable_vt") else "tracked_tensor_or_symint_vt"
+_REGION = "torch.ops.higher_order.invoke_subgraph"
+_CARRIERS = ("torch.utils.checkpoint.checkpoint", _REGION)
+
+
+def _while_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have traced code call `function(translator, *variables)` for real, once, at trace time."""
+
+    def run(context: Any) -> None:
+        translator = _translator_of(context)
+        arguments = [item.realize() for item in translator.symbolic_locals["args"].items]
+        result = function(translator, *arguments)
+        if not isinstance(result, VariableTracker):
+            result = ConstantVariable.create(result)
+        translator.symbolic_locals["result"] = result
+
+    def call(*args: Any) -> Any:
+        result = None
+        comptime(run)
+        return result
+
+    return call
+
+
+class _Notes:
+    """What is known about the graph that is being traced."""
+
+    def __init__(self) -> None:
+        self.calls: VariableTracker | None = None
+        self.lookup: tuple[Any, int, VariableTracker] | None = None
+        self.born: list[tuple[VariableTracker, Any, int]] = []  # collector, tracer, level
+
+
+def _notes(translator: Any) -> _Notes:
+    return vars(translator.output).setdefault("torchextractx_notes", _Notes())
+
+
+@_while_tracing
+def posted_calls(translator: Any) -> VariableTracker | None:
+    """The list that this graph will flush, if it has one yet."""
+    return _notes(translator).calls
+
+
+@_while_tracing
+def flush_after_graph(translator: Any, calls: VariableTracker) -> None:
+    """End the graph's bytecode, after Dynamo's own side effects, with `flush(calls)`."""
+    graph = translator.output
+
+    def suffix(translator: Any, stack: Any, codegen: Any, *args: Any, **kwargs: Any) -> None:
+        _codegen_suffix(graph, translator, stack, codegen, *args, **kwargs)
+        codegen.add_push_null(lambda: codegen.load_import_from(_outbox.__name__, "flush"))
+        codegen(calls)  # its second use, so Dynamo builds it once and keeps it in a local
+        codegen.extend_output([*create_call_function(1, False), create_instruction("POP_TOP")])
+
+    graph.codegen_suffix = suffix
+    _notes(translator).calls = calls
+
+
+@_while_tracing
+def note_birth(translator: Any, collector: VariableTracker) -> None:
+    _notes(translator).born.append((collector, translator.output.current_tracer, transform_level()))
+
+
+def _birth(translator: Any, collector: VariableTracker) -> tuple[Any, int] | None:
+    for variable, tracer, level in _notes(translator).born:
+        if variable is collector:
+            return tracer, level
+    return None
+
+
+@_while_tracing
+def born_here(translator: Any, collector: VariableTracker) -> bool:
+    """Whether this graph made the collector, so that traced code may write to it directly."""
+    return _birth(translator, collector) is not None
+
+
+@_while_tracing
+def obstacle(translator: Any, collector: VariableTracker, value: VariableTracker) -> str | None:
+    """What keeps a write from getting from here to the collector. If nothing does, the enclosing
+    checkpoints and regions are told to hand out the tensors computed so far."""
+    birth = _birth(translator, collector)
+    home, level = birth or (translator.output.root_tracer, 0)
+    if value.is_tensor():
+        transforms = transforms_of(value.as_proxy().node.meta["example_value"], level)
+        if "vmap" in transforms or (transforms and birth is None):
+            return "vmap" if "vmap" in transforms else "a torch.func transform"
+    between, tracer = [], translator.output.current_tracer
+    while tracer is not home and tracer.parent is not None:
+        if tracer.description not in _CARRIERS:
+            return str(tracer.description or tracer.source_target)
+        between.append(tracer)
+        tracer = tracer.parent
+    if any(tracer.description == _REGION for tracer in between) and _reused_by_hash():
+        return "a nested_compile_region with a reuse_hash_fn"
+    for tracer in between:
+        for variable in getattr(between[0], _TRACKED):  # handed out level by level
+            getattr(tracer, _TRACKED).add(variable)
+        tracer.traced_with_externally_visible_side_effects = True
+        if getattr(tracer, "side_effect_stack", ()) is None:  # or the region would be reused
+            tracer.side_effect_stack = TracingContext.extract_stack()
+    return None
+
+
+def _reused_by_hash() -> bool:
+    return any(
+        frame.f_locals.get("reuse_hash_fn") is not None
+        for frame in _callers()
+        if "reuse_hash_fn" in frame.f_code.co_varnames
+    )
+
+
+@_while_tracing
+def has_pending_write(translator: Any, owner: VariableTracker, name: Any) -> bool:
+    effects = translator.output.side_effects
+    return bool(effects.has_pending_mutation_of_attr(owner, name.as_python_constant()))
+
+
+@_while_tracing
+def input_from(translator: Any, owner: Any, name: Any, key: Any) -> VariableTracker:
+    """`owner.name[key]` as an input: evaluated eagerly before each run, and guarded by result."""
+    name, key = name.as_python_constant(), key.as_python_constant()
+    source = GetItemSource(AttrSource(owner.source, name), key)
+    # Numbers and tensors found through a module are otherwise taken to be constant.
+    is_local = owner.source.guard_source.is_local()
+    vars(source)["guard_source"] = GuardSource.LOCAL if is_local else GuardSource.GLOBAL
+    return VariableTracker.build(translator, getattr(owner.value, name)[key], source)
+
+
+@_while_tracing
+def call_now(translator: Any, function: Any, subject: Any, *constants: Any) -> None:
+    """Call `function` once, at trace time, with an existing object and constants."""
+    function.get_function()(subject.value, *[item.as_python_constant() for item in constants])
+
+
+def _caller(translator: Any, depth: int) -> Any:
+    for _ in range(depth):
+        translator = translator.parent
+    return translator
+
+
+@_while_tracing
+def note_lookup(translator: Any, module: VariableTracker) -> None:
+    """The traced twin of `_attribution.note_lookup`; called by `get_context`."""
+    caller = _caller(translator, 2)
+    if caller is not None:
+        _notes(translator).lookup = (caller, caller.instruction_pointer, module)
+
+
+@_while_tracing
+def calling_module(translator: Any) -> VariableTracker | None:
+    """The traced twin of `_attribution.calling_module`; called by the method's descriptor."""
+    caller, lookup = _caller(translator, 2), _notes(translator).lookup
+    if caller is None:
+        return None
+    if lookup is not None and lookup[0] is caller and lookup[1] < caller.instruction_pointer:
+        between = caller.instructions[lookup[1] : caller.instruction_pointer - 1]
+        if all(step.opname in ("EXTENDED_ARG", "NOP") for step in between):
+            return lookup[2]
+    found = caller.symbolic_locals.get(asking_parameter(caller.f_code))
+    if found is not None and type(found) is CellVariable:
+        return translator.output.side_effects.load_cell(found)
+    return found
+
+
+@_while_tracing
+def user_site(translator: Any) -> tuple[str, int]:
+    while translator.parent is not None and is_ours(translator.f_code.co_filename):
+        translator = translator.parent
+    return translator.f_code.co_filename, translator.lineno

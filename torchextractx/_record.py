@@ -1,0 +1,237 @@
+"""The eager write path, and the rules on what a context takes in.
+
+A compiled graph's terms arrive here too, as soon as it has run, and meet the same rules.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor
+
+from . import _symbolic
+from . import _torch_internals as internals
+from ._checkpoint import prepare_replays
+from ._collector import Collector
+from ._distributed.wrappers import watch
+from ._ops import mark
+from ._reduce import recorded_in
+from ._shared import SharedState
+from ._terms import Term, as_tensor, check_call, held_value, held_weight, mesh_of
+from ._torch_internals import ordinary, outputs_may_be_overwritten, running_ddp
+from ._warn import Site, warn
+
+if TYPE_CHECKING:
+    from .context import ExtraContext
+
+
+class Origin(NamedTuple):
+    """What was running when a context was made. Only what begins inside it needs care."""
+
+    graph_task: int = -1
+    transform_level: int = 0
+    trace: object | None = None
+    checkpoints: tuple[int, ...] = ()
+
+
+ORDINARY = Origin()
+
+
+def current_origin() -> Origin:
+    if ordinary():
+        return ORDINARY
+    running = (*internals.nonreentrant_checkpoints(), *internals.function_nodes())
+    return Origin(
+        internals.graph_task_id(),
+        internals.transform_level(),
+        internals.current_trace(),
+        tuple(map(id, running)),
+    )
+
+
+def is_recomputation(collector: Collector) -> bool:
+    return internals.graph_task_id() != collector.origin.graph_task and internals.recomputing()
+
+
+def _foreign_trace(collector: Collector) -> object | None:
+    trace = internals.current_trace()
+    return None if trace is collector.origin.trace else trace
+
+
+def is_repeat_or_trace(collector: Collector) -> bool:
+    """Whether the running forward is one whose writes do not count."""
+    return not ordinary() and (
+        is_recomputation(collector)
+        or _foreign_trace(collector) is not None
+        or internals.inferring_pipeline_shapes()
+    )
+
+
+def record(
+    context: ExtraContext, owner: Any, kind: str, name: Any, value: Any, op: Any, weight: Any
+) -> None:
+    collector = context._collector
+    try:
+        plain = type(value) is Tensor and type(name) is str and weight is None
+        if plain and (op is None or type(op) is str) and ordinary():
+            keep(collector, kind, name, Term(held_value(kind, value), op, None, owner))
+        else:
+            _record_with_care(context, owner, kind, name, value, op, weight)
+    except (TypeError, ValueError) as error:
+        error.args = (f"{error}{recorded_in([collector.path_of(owner)])}",)
+        raise
+
+
+def _record_with_care(
+    context: ExtraContext, owner: Any, kind: str, name: Any, value: Any, op: Any, weight: Any
+) -> None:
+    collector = context._collector
+    if (symbolic := _symbolic.context_for(owner)) is not None:
+        symbolic.add(kind, name, value, op, weight)
+        return
+    check_call(kind, name, value, op, weight)
+    if _foreign_trace(collector) is not None:
+        mark_in_make_fx(kind, name, value, op, weight)
+        return
+    if kind == "loss" and not isinstance(value, Tensor):
+        warn_of_number(name, value)
+    tensor = as_tensor(value)
+    if internals.is_fake(tensor) and collector.origin.trace is None:
+        return
+    # Recomputation makes the copy too: selective checkpointing expects the same ops twice.
+    op = op if weight is None else "mean"
+    term = Term(held_value(kind, tensor), op, held_weight(weight), owner, mesh_of(value))
+    deliver(context, kind, name, term)
+
+
+def mark_in_make_fx(kind: str, name: str, value: Any, op: str | None, weight: Any) -> None:
+    """Leave the op in a `make_fx` graph, for `lift_extras`. An export gets none."""
+    if internals.is_make_fx(internals.fx_tracer()) and not internals.is_exporting():
+        mark(kind, as_tensor(value), name, op, None if weight is None else as_tensor(weight))
+
+
+def warn_of_number(name: str, value: Any, site: Site = None) -> None:
+    if as_tensor(value).any():
+        warn(
+            f"add_loss({name!r}) got a number, which has no gradient and trains nothing. "
+            "Pass the tensor, without .item(), or use add_metric.",
+            site,
+        )
+
+
+def deliver_compiled(
+    context: ExtraContext,
+    owner: Any,
+    kind: str,
+    name: str,
+    value: Tensor,
+    op: str | None,
+    weight: Any,
+    mesh: Any,
+) -> None:
+    if outputs_may_be_overwritten(value):
+        value, weight = held_value(kind, value), held_weight(weight)
+    deliver(context, kind, name, Term(value, op, weight, owner, mesh))
+
+
+def deliver(context: ExtraContext, kind: str, name: str, term: Term) -> None:
+    collector = context._collector
+    if ordinary():
+        keep(collector, kind, name, term)
+        return
+    if is_repeat_or_trace(collector):
+        return
+    level = collector.origin.transform_level
+    for tensor in (term.value, term.weight):
+        if isinstance(tensor, Tensor) and "vmap" in internals.transforms_of(tensor, level):
+            where = recorded_in([collector.path_of(term.owner)])
+            raise RuntimeError(cannot_carry(f"add_{kind}({name!r})", "vmap") + where)
+    if internals.maybe_checkpointed():
+        prepare_replays(context)
+        if kind != "metric" and not term.value.requires_grad:
+            _guard_lost_gradient(context, kind, name, term)
+    quiet = not (internals.nonreentrant_checkpoints() or internals.transform_level())
+    keep(collector, kind, name, term, may_fold=quiet and collector.origin.trace is None)
+
+
+def keep(collector: Collector, kind: str, name: str, term: Term, may_fold: bool = True) -> None:
+    if "_is_replica" in getattr(term.owner, "__dict__", ()):
+        term.owner = collector.original_of(term.owner)
+    series = collector.add(kind, name, term)
+    if collector.listener is not None:
+        collector.listener.hear(kind, name, term)
+    if term.value.requires_grad:
+        if collector.watcher is not None or running_ddp() is not None:
+            watch(collector, name, term)
+    elif len(series.terms) >= series.fold_at and kind != "output" and may_fold:
+        series.fold(kind)
+
+
+def cannot_carry(call: str, obstacle: str) -> str:
+    if obstacle in ("vmap", "a torch.func transform"):
+        repair = "Transform torchextractx.with_extras(model), which returns the terms as outputs."
+    else:
+        repair = "Return the value from it and make the call outside."
+    return f"{call} cannot reach its ExtraContext from inside {obstacle}. {repair}"
+
+
+def _guard_lost_gradient(context: ExtraContext, kind: str, name: str, term: Term) -> None:
+    """The forward of an `autograd.Function`, such as a reentrant checkpoint, builds no graph."""
+    collector = context._collector
+    nodes = [n for n in internals.function_nodes() if id(n) not in collector.origin.checkpoints]
+    if not nodes:
+        return
+    checkpoints_only = all(hasattr(node, "run_function") for node in nodes)
+    if kind == "loss" and checkpoints_only and context._seeds_losses and term.op in (None, "sum"):
+        return
+    message = (
+        f"add_{kind}({name!r}) ran in the forward of a reentrant checkpoint or another "
+        "autograd.Function, where it gets no gradient. Checkpoint with use_reentrant=False"
+        f"{', or call inject_losses on the checkpointed module' if kind == 'loss' else ''}."
+        f"{recorded_in([collector.path_of(term.owner)])}"
+    )
+    if kind == "loss":
+        raise RuntimeError(message)
+    if term.value.is_floating_point():  # an output may be meant for display: object only to backward
+        term.value.requires_grad_().register_hook(_refusal(message))
+
+
+def _refusal(message: str) -> Callable[[Tensor], None]:
+    def refuse(gradient: Tensor) -> None:
+        raise RuntimeError(message)
+
+    return refuse
+
+
+def shared_state(context: ExtraContext) -> SharedState:
+    collector = context._collector
+    if ordinary():
+        return collector.shared
+    trace = _foreign_trace(collector)
+    if trace is not None:  # its tensors must not stay behind in the context
+        return _scratch_state(collector, trace)
+    prepare_replays(context)
+    return collector.shared
+
+
+def _scratch_state(collector: Collector, trace: object) -> SharedState:
+    if collector.scratch is None or collector.scratch[0] is not trace:
+        collector.scratch = (trace, collector.shared.copy())
+    return collector.scratch[1]
+
+
+def deliver_hook(collector: Collector, name: str, hook: Callable[..., Any]) -> None:
+    if not is_repeat_or_trace(collector):
+        collector.add_hook(name, hook)
+        if collector.listener is not None:
+            collector.listener.outer.add_hook(name, hook)
+
+
+def deliver_log(context: ExtraContext, args: Any, kwargs: Any, site: Site = None) -> Any:
+    if is_repeat_or_trace(context._collector):
+        return None
+    if context.logger is None:
+        warn("No logger is set, so log() was ignored. Pass ExtraContext(model, logger=...).", site)
+        return None
+    return context.logger(*args, **kwargs)

@@ -1,0 +1,172 @@
+"""Losses, metrics and outputs from modules that the user cannot edit."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from ._around import Around, around
+from ._handle import Handle
+from ._paths import walk, wrapped_module
+from ._record import is_recomputation
+from ._symbolic import SymbolicContext
+from ._torch_internals import CHECKPOINTS_VISIBLE, is_dynamo_compiling, recomputing
+from .context import ExtraContext, get_context
+
+Selector: TypeAlias = str | type | Callable[[nn.Module], bool]
+Functions: TypeAlias = Mapping[str, Callable[[Any, tuple[Any, ...], Any], Any]]
+
+
+def tap(
+    model: nn.Module,
+    where: Selector | Sequence[Selector],
+    *,
+    losses: Functions | None = None,
+    metrics: Functions | None = None,
+    outputs: Functions | None = None,
+) -> Handle:
+    """Record `fn(module, args, output)` under its name after each forward of the chosen modules.
+
+    >>> tap(model, "*.router", losses={"z": lambda m, args, logits: logits.square().mean()})
+
+    `where` is an `fnmatch` pattern over whole dotted paths, a class, a predicate on modules, or a
+    list of these. The functions run only while a context is open. The handle removes the tap.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"tap needs an nn.Module, not {type(model).__name__}.")
+    added = Tap(_entries({"loss": losses, "metric": metrics, "output": outputs}))
+    selectors = where if isinstance(where, list | tuple | set) else [where]
+    chosen = _select(model, list(selectors))
+    undo: list[Callable[[], object]] = []
+    for module in chosen:
+        stand = around(module)
+        stand.taps.append(added)
+        stand.update()
+        undo.append(functools.partial(_remove, stand, added))
+    # In inference this layer runs as one fused kernel, unless it finds a hook among its children.
+    inside = set(map(id, chosen))
+    for layer in model.modules():
+        if isinstance(layer, nn.TransformerEncoderLayer) and any(
+            id(child) in inside for child in layer.modules() if child is not layer
+        ):
+            undo.append(layer.linear1.register_forward_pre_hook(_no_effect).remove)
+    return Handle(undo)
+
+
+class Tap:
+    def __init__(self, entries: list[tuple[str, str, Callable[..., Any]]]) -> None:
+        self.entries = entries
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        context: Any = get_context(module)
+        if not is_dynamo_compiling() and recomputing():
+            self._recompute(context, module, args, output)
+        elif isinstance(context, SymbolicContext):
+            for kind, name, function in self.entries:
+                context.add(kind, name, function(module, args, output), None, None)
+        elif context.active:
+            self._record(context, module, args, output)
+
+    def _record(self, context: ExtraContext, module: nn.Module, args: Any, output: Any) -> None:
+        for kind, name, function in self.entries:
+            context._add(module, kind, name, function(module, args, output), None, None)
+
+    def _recompute(self, context: Any, module: nn.Module, args: Any, output: Any) -> None:
+        """A checkpoint must save the same tensors again: run just what its first pass ran."""
+        if context.active and (context._replaying or not is_recomputation(context._collector)):
+            self._record(context, module, args, output)
+        elif not CHECKPOINTS_VISIBLE:  # the first pass is unknown; expect that it had a context
+            for _, _, function in self.entries:
+                function(module, args, output)
+
+
+def _remove(stand: Around, added: Tap) -> None:
+    stand.taps.remove(added)
+    stand.update()
+
+
+def _no_effect(module: nn.Module, args: Any) -> None:
+    pass
+
+
+def _entries(given: dict[str, Functions | None]) -> list[tuple[str, str, Callable[..., Any]]]:
+    entries = []
+    for kind, functions in given.items():
+        if functions is not None and not isinstance(functions, Mapping):
+            raise TypeError(
+                f"tap takes each {kind} in a mapping, {{'name': fn}}; "
+                f"got {type(functions).__name__}."
+            )
+        for name, function in (functions or {}).items():
+            if not isinstance(name, str) or not callable(function):
+                raise TypeError(
+                    f"tap: the {kind} {name!r} must be a string that maps to a function "
+                    "fn(module, args, output)."
+                )
+            entries.append((kind, name, function))
+    if not entries:
+        raise ValueError("tap has nothing to record. Give it losses=, metrics= or outputs=.")
+    return entries
+
+
+def _matches(selector: Any, path: str, module: nn.Module) -> bool:
+    if isinstance(selector, str):
+        return fnmatch.fnmatchcase(path, selector)
+    if isinstance(selector, type):
+        return isinstance(module, selector)
+    if callable(selector) and not isinstance(selector, nn.Module):
+        return bool(selector(module))
+    raise TypeError(
+        "tap chooses modules by a pattern, a class or a predicate, "
+        f"not by a {type(selector).__name__}. To tap one module, write tap(module, '')."
+    )
+
+
+def _select(model: nn.Module, selectors: list[Any]) -> list[nn.Module]:
+    """Each selector must match. A wrapper never does: the module inside has the same path."""
+    if not selectors:
+        raise ValueError("tap got an empty list of modules to look for.")
+    named = [(path, module) for path, module in walk(model) if wrapped_module(module) is None]
+    chosen: dict[int, nn.Module] = {}
+    for selector in selectors:
+        found = [(path, module) for path, module in named if _matches(selector, path, module)]
+        running = [(path, module) for path, module in found if _has_forward(module)]
+        if not running:
+            raise _no_match(selector, named, found)
+        for path, module in running:
+            if isinstance(module, torch.jit.ScriptModule):
+                raise ValueError(
+                    f"tap cannot reach {path!r}, which is TorchScript. Tap a Python module around it."
+                )
+            chosen[id(module)] = module
+    return list(chosen.values())
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) or (
+        "forward" in vars(module) or type(module).forward is not nn.Module.forward
+    )
+
+
+def _no_match(
+    selector: Any, named: list[tuple[str, nn.Module]], containers: list[tuple[str, nn.Module]]
+) -> ValueError:
+    label = selector if isinstance(selector, str) else getattr(selector, "__name__", repr(selector))
+    runnable = {path: type(module).__name__ for path, module in named if _has_forward(module)}
+
+    def likeness(path: str) -> float:
+        other = path if isinstance(selector, str) else runnable[path]
+        return difflib.SequenceMatcher(None, label, other).ratio()
+
+    closest = sorted(runnable, key=likeness, reverse=True)[:3]
+    reason = f" ({containers[0][0]!r} is a container, and never runs)" if containers else ""
+    return ValueError(
+        f"tap found no module that matches {label!r}{reason}. The closest paths are "
+        f"{', '.join(f'{path!r} ({runnable[path]})' for path in closest)}."
+    )

@@ -1,0 +1,243 @@
+"""What Dynamo traces in place of the eager calls.
+
+A write to a context from outside the graph is deferred: it goes to the outbox, and the eager code
+runs on it once the graph has finished. A context made inside the graph is written to directly.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ._collector import Collector, owner_path
+from ._ops import mark
+from ._outbox import outbox
+from ._paths import module_paths
+from ._record import cannot_carry, deliver_compiled, deliver_hook, deliver_log, warn_of_number
+from ._reduce import Part, PathOf
+from ._shared import SharedState
+from ._terms import Term, as_tensor, check_call, held_value, held_weight, mesh_of
+from ._torch_internals import (
+    TORCH_VERSION,
+    constant_to_dynamo,
+    is_exporting,
+    never_a_frame,
+    opaque_to_dynamo,
+)
+from ._warn import warn
+
+if TYPE_CHECKING:
+    from .context import ExtraContext
+
+OLDEST_COMPILED_TORCH = (2, 11)
+
+_support: list[bool] = []
+
+
+@constant_to_dynamo
+def _is_supported() -> bool:
+    if not _support:
+        reason = _load_dynamo_internals()
+        _support.append(reason is None)
+        if reason is not None:
+            _exclude_package_from_compilation()
+            warn(
+                f"torchextractx cannot record inside compiled graphs on torch {torch.__version__}"
+                f" ({reason}). Each call becomes a graph break: results are right, but slower, "
+                "and fullgraph=True fails. Use a supported torch, 2.11 or later."
+            )
+    return _support[0]
+
+
+def _load_dynamo_internals() -> str | None:
+    if TORCH_VERSION < OLDEST_COMPILED_TORCH:
+        return "the release is too old"
+    try:
+        from . import _dynamo_internals  # noqa: F401
+    except (ImportError, AttributeError) as error:
+        return str(error)
+    return None
+
+
+def _exclude_package_from_compilation() -> None:
+    """Older releases cannot skip a frame together with all that it calls."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{__package__}._") or name.endswith(("x.context", "x.null_context")):
+            for member in list(vars(module).values()):
+                for item in vars(member).values() if isinstance(member, type) else [member]:
+                    item = getattr(item, "fget", item)
+                    if getattr(item, "__module__", None) == name and hasattr(item, "__code__"):
+                        never_a_frame(item, callees=False)
+
+
+@opaque_to_dynamo
+def _break_graph() -> None:
+    pass
+
+
+def internals() -> Any:
+    """Dynamo's internals. Without them the graph breaks, and the user's call runs eagerly."""
+    if not _is_supported():
+        _break_graph()
+    from . import _dynamo_internals
+
+    return _dynamo_internals
+
+
+def run_eagerly(reason: str) -> None:
+    """Break the graph, so that the user's call runs eagerly; `fullgraph=True` shows `reason`."""
+    internals().graph_break(msg=reason)
+
+
+def _post(dynamo: Any, function: Callable[..., object], args: tuple[Any, ...]) -> None:
+    calls = dynamo.posted_calls()
+    if calls is None:
+        calls = outbox.calls = []
+        dynamo.flush_after_graph(calls)
+    calls.append((function, args))
+
+
+def defer(call: str | None, function: Callable[..., object], *args: Any) -> bool:
+    """Have `function(*args)` run after the graph. Where that cannot be, refuse in the name of
+    `call`, or return False if there is none."""
+    dynamo = internals()
+    if is_exporting() or not may_write(dynamo, None, call):
+        return False
+    dynamo.with_side_effects(_post, dynamo, function, args)
+    return True
+
+
+def may_write(dynamo: Any, collector: Any, call: str | None, value: Any = None) -> bool:
+    obstacle = dynamo.obstacle(collector, value)
+    if obstacle is not None and call is not None:
+        dynamo.graph_break(msg=cannot_carry(call, obstacle))
+    return obstacle is None
+
+
+def write(collector: Collector, call: str | None, function: Any, *args: Any) -> None:
+    """Apply `function(collector, *args)`: now if the graph made the collector, else after it."""
+    dynamo = internals()
+    if not dynamo.born_here(collector):
+        defer(call, function, collector, *args)
+    elif may_write(dynamo, collector, call):
+        dynamo.with_side_effects(function, collector, *args)
+
+
+def marked(kind: str, name: str, value: Any, op: str | None, weight: Any) -> Tensor:
+    """The copy of `value` that leaves the graph."""
+    if is_exporting():
+        return held_value(kind, as_tensor(value))
+    weight = None if weight is None else as_tensor(weight).detach()
+    return held_value(kind, as_tensor(value), lambda tensor: mark(kind, tensor, name, op, weight))
+
+
+def record(
+    context: ExtraContext, owner: Any, kind: str, name: Any, value: Any, op: Any, weight: Any
+) -> None:
+    dynamo, collector = internals(), context._collector
+    check_call(kind, name, value, op, weight)
+    local = dynamo.born_here(collector)
+    if is_exporting() and not local:
+        return
+    if kind == "loss" and not isinstance(value, Tensor):
+        defer(None, warn_of_number, name, value, dynamo.user_site())
+    tensor, mesh = marked(kind, name, value, op, weight), mesh_of(value)
+    if weight is not None:
+        op, weight = "mean", held_weight(weight)
+    else:  # a literal None is cheaper at run time than one loaded from a function's defaults
+        op, weight = None if op is None else op, None
+    may_write(dynamo, collector, f"add_{kind}({name!r})", value)
+    if local:
+        dynamo.with_side_effects(collector.add, kind, name, Term(tensor, op, weight, owner, mesh))
+    else:
+        args = (context, owner, kind, name, tensor, op, weight, mesh)
+        dynamo.with_side_effects(_post, dynamo, deliver_compiled, args)
+
+
+def add_hook(collector: Collector, name: str, hook: Callable[..., Any]) -> None:
+    local = internals().born_here(collector)
+    write(collector, f"add_hook({name!r})", Collector.add_hook if local else deliver_hook, name, hook)
+
+
+def log(context: ExtraContext, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def held(item: Any) -> Any:
+        return item.clone() if isinstance(item, Tensor) else item
+
+    args, kwargs = tuple([held(item) for item in args]), {k: held(v) for k, v in kwargs.items()}
+    defer("log()", deliver_log, context, args, kwargs, internals().user_site())
+
+
+def _earlier_and_pending(context: ExtraContext, key: str, function: Any) -> tuple[Any, list[Any]]:
+    """What an outer context held before this graph, and the graph's deferred calls to it."""
+    dynamo, collector = internals(), context._collector
+    cleared, pending = is_exporting(), []
+    for posted, args in dynamo.posted_calls() or ():
+        if posted is Collector.drop_records and args[0] is collector:
+            cleared, pending = True, []
+        elif posted is function and (args[0] is context or args[0] is collector):
+            pending.append(args[1:])
+    return {} if cleared else dynamo.input_from(context, "_graph_inputs", key), pending
+
+
+def named_parts(context: ExtraContext, kind: str, by_module: bool) -> dict[str, list[Part]]:
+    collector = context._collector
+    if internals().born_here(collector):
+        return {name: list(series.terms) for name, series in collector.series[kind].items()}
+    key = f"{kind} by module" if by_module else kind
+    earlier, pending = _earlier_and_pending(context, key, deliver_compiled)
+    named = {name: list(parts) for name, parts in earlier.items()}
+    for owner, term_kind, name, value, op, weight, _ in pending:
+        if term_kind == kind:
+            named.setdefault(name, []).append(Term(value, op, weight, owner))
+    return named
+
+
+def loss_values(context: ExtraContext) -> dict[str, list[Tensor]]:
+    if internals().born_here(context._collector):
+        named = named_parts(context, "loss", False)
+        return {name: [term.value for term in terms] for name, terms in named.items()}
+    earlier, pending = _earlier_and_pending(context, "losses", deliver_compiled)
+    return _extended(earlier, [(args[2], args[3]) for args in pending if args[1] == "loss"])
+
+
+def hooks(context: ExtraContext) -> dict[str, list[Callable[..., Any]]]:
+    if internals().born_here(context._collector):
+        return context._collector.hooks
+    return _extended(*_earlier_and_pending(context, "hooks", deliver_hook))
+
+
+def _extended(earlier: dict[str, list[Any]], later: list[Any]) -> dict[str, list[Any]]:
+    named = {name: list(items) for name, items in earlier.items()}
+    for name, item in later:
+        named.setdefault(name, []).append(item)
+    return named
+
+
+def path_lookup(collector: Collector) -> PathOf:
+    """Walks the model, and guards on it, only if a path is asked for."""
+    walked: list[dict[int, list[str]]] = []
+
+    def prefixes(module: torch.nn.Module) -> list[str]:
+        if not walked:
+            walked.append(module_paths(collector.root))
+        return walked[0].get(id(module), [])
+
+    return lambda owner: owner_path(owner, prefixes)
+
+
+def shared_state(context: ExtraContext) -> SharedState:
+    dynamo, collector = internals(), context._collector
+    if dynamo.born_here(collector) or dynamo.has_pending_write(collector, "shared"):
+        return collector.shared
+    return dynamo.input_from(context, "_graph_inputs", "shared")
+
+
+def change(collector: Collector, call: str, function: Callable[..., object], *args: Any) -> None:
+    """Apply `function(*args)` now, to an object that lives as long as the collector."""
+    dynamo = internals()
+    may_write(dynamo, collector, call)
+    dynamo.with_side_effects(function, *args)
