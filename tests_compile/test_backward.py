@@ -26,7 +26,7 @@ def test_a_compiled_model_is_refused_by_extend(model):
     assert not model._forward_hooks
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_an_extended_model_trains_compiled_and_is_inspected_eagerly(model, backend):
     from torch._dynamo.testing import CompileCounterWithBackend
 

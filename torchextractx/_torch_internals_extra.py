@@ -16,6 +16,9 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 tree_flatten: Callable[..., Any] = _pytree.tree_flatten
 tree_unflatten: Callable[..., Any] = _pytree.tree_unflatten
 
+# What lazy modules hold before their first call. These have no data yet.
+LAZY_TENSORS = (nn.parameter.UninitializedParameter, nn.parameter.UninitializedBuffer)
+
 # Tracebacks
 
 

@@ -237,12 +237,22 @@ def test_autocast():
         assert (found - rows).norm() < 0.03 * rows.norm()
 
 
-def test_autograd_grad_works_like_backward():
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_autograd_grad_works_like_backward(create_graph):
     model, x = mlp(), torch.randn(4, 3)
     expected = loop(model, sample_losses(model(x)))
     with extensions(BatchGrad()):
-        torch.autograd.grad(sample_losses(extend(model)(x)).sum(), model[0].weight)
+        loss = sample_losses(extend(model)(x)).sum()
+        torch.autograd.grad(loss, list(model[0].parameters()), create_graph=create_graph)
+    assert not model[0].weight.grad_batch.requires_grad and model[0].weight.grad is None
     assert_close(model[0].weight.grad_batch, expected["0.weight"])
+
+
+def test_a_gradient_that_is_all_rounding_error_raises_no_false_alarm():
+    model = extend(nn.Sequential(nn.GroupNorm(2, 4), nn.InstanceNorm1d(4, eps=1e-12)).float())
+    with everything():
+        model(torch.randn(8, 4, 500).float()).sin().sum().backward()
+    assert model[0].bias.grad_batch.abs().max() < 1e-3
 
 
 class Recording(nn.Linear):

@@ -46,8 +46,9 @@ def test_a_functional_use_of_a_childs_weight_warns(autocast):
 def test_a_gradient_penalty_warns():
     model, x = extend(nn.Sequential(nn.Linear(3, 3), nn.Tanh())), torch.randn(4, 3)
     loss = model(x.requires_grad_()).sum()
-    (slope,) = torch.autograd.grad(loss, x, create_graph=True)
-    with pytest.raises((UserWarning, RuntimeError), match=r"'0.weight'|'0' \(Linear\)"):
+    with extensions(retain_graph=True):
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+    with pytest.warns(UserWarning, match=r"'0.weight'.* do not sum"):
         backward(loss + slope.square().sum())
 
 
