@@ -15,7 +15,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+
+from ._torch_internals_extra import LAZY_TENSORS
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _UNTOUCHED = (
@@ -26,7 +27,7 @@ _UNTOUCHED = (
     types.MethodType,
     types.BuiltinFunctionType,
     functools.partial,
-    nn.parameter.UninitializedTensorMixin,
+    *LAZY_TENSORS,
 )
 # Read-only windows onto a mapping, and how to open the same window onto another.
 _VIEWS: dict[type, Any] = {
@@ -152,6 +153,8 @@ def _attributes(obj: Any) -> dict[Any, Any]:
             )
         else:
             found.update(state)
+    if issubclass(type(obj), torch.nn.Module):  # like any other copy, it belongs to no context
+        found.pop("extra_context", None)
     return found
 
 
