@@ -60,8 +60,9 @@ def localized(method: F) -> F:
             raise LocalizedException(message) from error
 
     # Dynamo counts recompiles per code object: all decorated classes must not share one budget.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=f"localized_{wrapper.__name__}")
-    return cast(F, wrapper)
+    function: Any = wrapper
+    function.__code__ = function.__code__.replace(co_name=f"localized_{wrapper.__name__}")
+    return function
 
 
 def _out_of_memory(error: Exception) -> bool:
