@@ -24,7 +24,14 @@ def test_the_block_binds_and_releases():
     assert is_unbound(model)
     assert held() is None
     assert not ctx.active
-    calls = [ctx.get_losses, ctx.get_metrics, ctx.get_outputs, ctx.summary, ctx.clear, ctx.__enter__]
+    calls = [
+        ctx.get_losses,
+        ctx.get_metrics,
+        ctx.get_outputs,
+        ctx.summary,
+        ctx.clear,
+        ctx.__enter__,
+    ]
     calls += [lambda: ctx.add_metric("m", 1), lambda: ctx.put("k", 1), lambda: ctx.get("k")]
     for call in [*calls, lambda: ctx.hooks, lambda: ctx.losses, lambda: ctx.add_hook("h", print)]:
         with pytest.raises(ValueError, match="closed"):

@@ -73,7 +73,10 @@ def test_keras_style():
     with tx.ExtraContext(model) as ctx:
         model.layers[1].add_loss(prefix="z", loss=tensor(2.0), op="max")
         model.add_hook("h", print)
-        assert (plain(ctx.get_losses(by_module=True)), ctx.hooks) == ({"layers.1/z": 2}, {"h": [print]})
+        assert (plain(ctx.get_losses(by_module=True)), ctx.hooks) == (
+            {"layers.1/z": 2},
+            {"h": [print]},
+        )
     with pytest.warns(UserWarning, match="No active ExtraContext") as caught:
         model.add_output("o", batch())
     assert caught[0].filename == __file__

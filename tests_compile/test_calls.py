@@ -53,7 +53,9 @@ def test_every_write_shares_one_graph(compiler):
         model(torch.ones(6))
         assert plain(ctx.get_metrics()) == {"rows": 96, "mean": 7.25, "numpy": 2}
         assert ctx.get_outputs(by_module=True)["11/y"].tolist() == [12] * 2 + [13] * 6
-        assert [hook()[0] for hook in ctx.hooks["recall"]] == lines == [*range(1, 13), *range(2, 14)]
+        assert (
+            [hook()[0] for hook in ctx.hooks["recall"]] == lines == [*range(1, 13), *range(2, 14)]
+        )
     assert compiler.count == 1
 
 

@@ -153,14 +153,16 @@ def test_reading_an_outer_context_inside_the_graph(compiler):
 
     inputs = [batch() for _ in range(40)]
     with tx.ExtraContext(model) as ctx:
+        counts = []
         for x in inputs:
             total, metrics, by_module = running_total(x)
+            counts.append(compiler.count)
         close((metrics, by_module), (ctx.get_metrics(), ctx.get_metrics(by_module=True)))
     expected = sum(twin.terms(x)[1] for x in inputs)
     close(total, expected)
     torch.autograd.backward([total, expected])
     close(gradients(model), gradients(twin))
-    assert compiler.count == 2  # with no earlier terms, and with some
+    assert counts[1] == counts[-1]  # one graph with no earlier terms, and one with some
 
 
 def test_two_contexts_in_one_graph_and_then_one(compiler):

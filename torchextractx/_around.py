@@ -86,6 +86,12 @@ def around(module: nn.Module) -> Around:
     return _class_for(type(module))(module, current)
 
 
+def records_inside(module: nn.Module) -> bool:
+    """Whether `module`, or a module under it, has a tap or an injection."""
+    forwards = (vars(child).get("forward") for child in module.modules())
+    return any(isinstance(getattr(forward, "__self__", None), Around) for forward in forwards)
+
+
 def blank_around(module_class: type[nn.Module]) -> Around:
     """Pickled models import this by name."""
     return object.__new__(_class_for(module_class))

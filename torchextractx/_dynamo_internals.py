@@ -12,7 +12,7 @@ from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.source import AttrSource, GetItemSource
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch._dynamo.variables import ConstantVariable, VariableTracker
-from torch._dynamo.variables.misc import CellVariable
+from torch._dynamo.variables.misc import CellVariable, DeletedVariable
 from torch._guards import GuardSource, TracingContext
 
 from . import _outbox
@@ -26,7 +26,11 @@ with_side_effects = _disable_side_effect_safety_checks_for_current_subtracer
 
 _translator_of = ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator
 _codegen_suffix = OutputGraph.codegen_suffix
-_TRACKED = "tracked_proxyable_vt" if hasattr(SubgraphTracer, "record_proxyable_vt") else "tracked_tensor_or_symint_vt"
+_TRACKED = (
+    "tracked_proxyable_vt"
+    if hasattr(SubgraphTracer, "record_proxyable_vt")
+    else "tracked_tensor_or_symint_vt"
+)
 _REGION = "torch.ops.higher_order.invoke_subgraph"
 _CARRIERS = ("torch.utils.checkpoint.checkpoint", _REGION)
 
@@ -141,6 +145,21 @@ def _reused_by_hash() -> bool:
 def has_pending_write(translator: Any, owner: VariableTracker, name: Any) -> bool:
     effects = translator.output.side_effects
     return bool(effects.has_pending_mutation_of_attr(owner, name.as_python_constant()))
+
+
+@_while_tracing
+def drop_undone_writes(translator: Any, owners: Any, name: Any) -> None:
+    """Forget writes to the attribute `name` that ended where they began. Dynamo would replay them
+    on each run, and a strict export would report them."""
+    writes, name = translator.output.side_effects.store_attr_mutations, name.as_python_constant()
+    for owner in (item.realize() for item in owners.items):
+        if name in writes.get(owner, ()):
+            last = writes[owner][name]
+            now = None if isinstance(last, DeletedVariable) else getattr(last, "value", last)
+            if now is vars(owner.value).get(name):
+                del writes[owner][name]
+                if not writes[owner]:
+                    del writes[owner]
 
 
 @_while_tracing

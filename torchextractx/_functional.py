@@ -8,10 +8,11 @@ from typing import Any
 from torch import fx, nn
 
 from . import _symbolic
+from ._around import records_inside
 from ._extras import Extras
-from ._paths import wrapped_module
+from ._paths import unwrapped
 from ._signature import like_forward_of
-from ._torch_internals import is_dynamo_compiling
+from ._torch_internals import is_dynamo_compiling, never_a_frame
 from .context import ExtraContext, get_context
 from .fx import _lift
 
@@ -24,10 +25,12 @@ class InnerContext(ExtraContext):
 
     _inner = True
 
-    def __init__(self, root: nn.Module, outer: Any) -> None:
-        super().__init__(root, outer.logger)
-        if outer.active:
-            self._collector.shared = outer._shared("")
+    @never_a_frame
+    def __init__(self, root: nn.Module) -> None:
+        self.outer: Any = get_context(unwrapped(root))
+        super().__init__(root, self.outer.logger)
+        if self.outer.active:
+            self._collector.shared = self.outer._shared("")
 
 
 class WithExtras(nn.Module):
@@ -40,14 +43,19 @@ class WithExtras(nn.Module):
         tracer = None if is_dynamo_compiling() else _symbolic.symbolic_tracer()
         if tracer is not None:
             return self._run_symbolically(tracer, args, kwargs)
-        with InnerContext(self.model, get_context(self.model)) as context:
+        with InnerContext(self.model) as context:
             output = self.model(*args, **kwargs)
             extras = Extras(context.get_losses(), context.get_metrics(), context.get_outputs())
         return output, extras
 
     def _run_symbolically(self, tracer: fx.Tracer, args: Any, kwargs: Any) -> tuple[Any, Extras]:
-        earlier = set(tracer.graph.nodes)
-        output = self.model(*args, **kwargs)
+        earlier, is_leaf = set(tracer.graph.nodes), tracer.is_leaf_module
+        # What a leaf records at run time would not be among the outputs.
+        vars(tracer)["is_leaf_module"] = lambda m, path: is_leaf(m, path) and not records_inside(m)
+        try:
+            output = self.model(*args, **kwargs)
+        finally:
+            vars(tracer)["is_leaf_module"] = is_leaf
         nodes = [node for node in tracer.graph.nodes if node not in earlier]
         fields = fx.node.map_arg(_lift(tracer.graph, nodes), tracer.proxy)
         return output, tracer.create_proxy("call_function", Extras, tuple(fields), {})  # type: ignore[arg-type,return-value]
@@ -67,10 +75,7 @@ def with_extras(model: nn.Module) -> nn.Module:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"with_extras needs an nn.Module, not {type(model).__name__}.")
-    inner = model
-    while (child := wrapped_module(inner)) is not None:
-        inner = child
-    return _class_for(type(inner))(model)
+    return _class_for(type(unwrapped(model)))(model)
 
 
 with_extras.__module__ = "torchextractx"  # pickles hold this name

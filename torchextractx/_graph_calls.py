@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from . import _symbolic
 from ._paths import join
@@ -38,12 +38,21 @@ def context_call(module: Any, path: str, method: str, /, *args: Any, **kwargs: A
     return getattr(context, method)(*args, **kwargs)
 
 
-def reduce_calls(kind: str, name: str, default_op: str, calls: Any) -> Tensor | list[Tensor]:
-    """What a context gives for the `(value, op, weight)` calls of one name."""
+def _node_for(function: Any, *args: Any) -> Any:
+    """Under `symbolic_trace`, a new node that calls `function`; else None."""
     tracer = None if is_dynamo_compiling() else _symbolic.symbolic_tracer()
-    if tracer is not None:
-        args = (kind, name, default_op, calls)
-        return tracer.create_proxy("call_function", reduce_calls, args, {})  # type: ignore[return-value]
+    return None if tracer is None else tracer.create_proxy("call_function", function, args, {})
+
+
+def to_tensor(value: Any) -> Any:
+    node = _node_for(to_tensor, value)
+    return as_tensor(value) if node is None else node
+
+
+def reduce_calls(kind: str, name: str, default_op: str, calls: Any) -> Any:
+    """What a context gives for the `(value, op, weight)` calls of one name."""
+    if (node := _node_for(reduce_calls, kind, name, default_op, calls)) is not None:
+        return node
     terms: list[Part] = [
         Term(held_value(kind, as_tensor(value)), op if w is None else "mean", held_weight(w), None)
         for value, op, w in calls

@@ -29,7 +29,9 @@ def check_weights(weights: Any) -> None:
             "Write {'name': 0.01}."
         )
     for name, weight in weights.items():
-        if not isinstance(weight, (Tensor, *NUMBERS, numbers.Real)) and not hasattr(weight, "dtype"):
+        if not isinstance(weight, (Tensor, *NUMBERS, numbers.Real)) and not hasattr(
+            weight, "dtype"
+        ):
             raise TypeError(
                 f"The weight of the loss {name!r} must be a number or a tensor, "
                 f"not {type(weight).__name__}."

@@ -7,12 +7,13 @@ trailing arguments with defaults.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._torch_internals import TORCH_VERSION, lowering_modes
+from ._torch_internals import TORCH_VERSION, below_autograd, functional_mode, transform_level
 
 SCHEMAS = {
     "loss": "add_loss(Tensor value, str name, str? op=None) -> Tensor",
@@ -40,12 +41,25 @@ def _fake(value: Tensor, *labels: object) -> Tensor:
     return torch.empty_like(value)
 
 
-def _count_inputs(ctx: Any, inputs: tuple[object, ...], output: Tensor) -> None:
-    ctx.labels = len(inputs) - 1
+class _Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Any, value: Tensor, *labels: object) -> Tensor:
+        ctx.labels = len(labels)
+        with below_autograd():
+            return op(value, *labels)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return None, *gradients, *[None] * ctx.labels
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return (gradient, *[None] * ctx.labels)
+def _differentiable(op: Any, value: Tensor, *labels: object) -> Tensor:
+    # `register_autograd` would do, but its formulas fail under `torch.func`.
+    return value.clone() if transform_level() else _Identity.apply(op, value, *labels)
+
+
+def _batched(op: Any, info: Any, in_dims: Any, *args: Any) -> tuple[Tensor, int | None]:
+    return op(*args), in_dims[0]
 
 
 def _dissolve(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
@@ -55,21 +69,15 @@ def _dissolve(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
 
 
 def _register(kind: str) -> None:
+    name = f"add_{kind}"
     _library.define(SCHEMAS[kind])
-    if TORCH_VERSION < (2, 5):  # before the registration functions below
-        _library.impl(f"add_{kind}", _copy, "CompositeImplicitAutograd")
-        return
-    op = getattr(torch.ops.torchextractx, f"add_{kind}").default
-
-    def batched(info: Any, in_dims: Any, *args: Any) -> tuple[Tensor, int | None]:
-        return op(*args), in_dims[0]
-
-    _library.impl(op, _copy, "CompositeExplicitAutograd")
-    torch.library.register_fake(op, _fake, lib=_library)
-    torch.library.register_autograd(op, _backward, setup_context=_count_inputs, lib=_library)
-    torch.library.register_vmap(op, batched, lib=_library)
-    for mode in lowering_modes():
-        torch.library.register_torch_dispatch(op, mode, _dissolve, lib=_library)
+    op = getattr(torch.ops.torchextractx, name).default
+    _library.impl(name, _copy, "CompositeExplicitAutograd")
+    _library.impl(name, functools.partial(_differentiable, op), "Autograd")
+    if TORCH_VERSION >= (2, 5):
+        torch.library.register_fake(op, _fake, lib=_library)
+        torch.library.register_vmap(op, functools.partial(_batched, op), lib=_library)
+        torch.library.register_torch_dispatch(op, functional_mode(), _dissolve, lib=_library)
 
 
 for _kind in SCHEMAS:

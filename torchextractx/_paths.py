@@ -24,6 +24,12 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
     return None
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    while (inner := wrapped_module(module)) is not None:
+        module = inner
+    return module
+
+
 def is_compiled_wrapper(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
 

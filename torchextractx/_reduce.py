@@ -189,7 +189,9 @@ def reduce_all(
         label = name.replace("[int]", "") if integer else name
         try:
             op = resolve_op(kind, name, parts, default_op)
-            for path, group in (split_by_path(parts, path_of) if by_module else {"": parts}).items():
+            for path, group in (
+                split_by_path(parts, path_of) if by_module else {"": parts}
+            ).items():
                 key = f"{path}/{label}" if path else label
                 if key in results:
                     raise ValueError(

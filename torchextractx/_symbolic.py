@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import fx, nn
 
 from ._ops import mark
@@ -79,9 +78,9 @@ class SymbolicContext:
             self.emit("add_metric", name, mark(kind, value, name, op, weight), op, weight=weight)
 
     def _tensor(self, value: Any) -> fx.Proxy:
-        if not isinstance(value, fx.Proxy | bool | int | float):
-            value = as_tensor(value)
-        return self.tracer.create_proxy("call_function", torch.as_tensor, (value,), {})
+        from ._graph_calls import to_tensor
+
+        return to_tensor(value if isinstance(value, fx.Proxy | int | float) else as_tensor(value))
 
     def add_loss(self, prefix: str, loss: Any, op: str | None = None) -> None:
         self.add("loss", prefix, loss, op, None)

@@ -30,6 +30,7 @@ is_dynamo_compiling: Callable[[], bool] = _find(
 )
 is_exporting: Callable[[], bool] = _find("compiler.is_exporting", lambda: False)
 graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
+below_autograd: Any = torch._C._AutoDispatchBelowAutograd
 fx_state: Any = fx._symbolic_trace  # its `_is_fx_tracing_flag` is read inline on hot paths
 
 _forward_ad_enabled = torch._C._is_fwd_grad_enabled
@@ -79,7 +80,9 @@ def never_a_frame(function: F, *, callees: bool = True) -> F:
     frames: Any = torch._C._dynamo.eval_frame
     if hasattr(frames, "_FrameExecStrategy"):
         action = frames._FrameAction
-        strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
+        strategy = frames._FrameExecStrategy(
+            action.SKIP, action.SKIP if callees else action.DEFAULT
+        )
         frames.set_code_exec_strategy(function.__code__, strategy)
     else:
         frames.skip_code(function.__code__)
@@ -213,11 +216,11 @@ def is_fake(value: Tensor) -> bool:
     return isinstance(value, torch._subclasses.FakeTensor)
 
 
-def lowering_modes() -> list[type]:
-    """The dispatch modes under which AOTAutograd and `torch.export` see an op."""
+def functional_mode() -> type:
+    """The dispatch mode under which AOTAutograd sees an op."""
     from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-    return [FunctionalTensorMode]
+    return FunctionalTensorMode
 
 
 def keep_through_dead_code_elimination(function: F) -> F:
@@ -233,7 +236,9 @@ def return_plain_output(graph: fx.Graph, output: Any) -> Any:
     graph._codegen = copy.copy(graph._codegen)
     pair = pytree.tree_flatten((0, 0))[1]
     graph._codegen.pytree_info = info._replace(out_spec=pair)  # type: ignore[attr-defined]
-    return pytree.tree_unflatten(list(output) if isinstance(output, list | tuple) else [output], info.out_spec)
+    return pytree.tree_unflatten(
+        list(output) if isinstance(output, list | tuple) else [output], info.out_spec
+    )
 
 
 def register_pytree(cls: type, name: str, fields: tuple[str, ...], build: Any) -> None:
@@ -271,11 +276,22 @@ def inferring_pipeline_shapes() -> bool:
 
 
 def running_ddp() -> DistributedDataParallel | None:
-    """The DDP wrapper whose forward is running, if it inspects what that forward returns."""
-    ddp = DistributedDataParallel._active_ddp_module
-    if ddp is not None and (ddp.find_unused_parameters or ddp.static_graph):
-        return ddp
-    return None
+    """The DDP wrapper whose forward is running."""
+    return DistributedDataParallel._active_ddp_module
+
+
+def ddp_parameters(ddp: Any) -> list[torch.nn.Parameter]:
+    """The parameters whose gradients `ddp` averages."""
+    return [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
+
+
+def accumulating_gradients() -> bool:
+    """Whether the running backward pass is a whole one, not `autograd.grad` or `inputs=`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def after_backward(callback: Callable[[], object]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
 
 
 # The method of DDP that receives the wrapped module's output; torch 2.0 has none.

@@ -160,7 +160,9 @@ def record(
 
 def add_hook(collector: Collector, name: str, hook: Callable[..., Any]) -> None:
     local = internals().born_here(collector)
-    write(collector, f"add_hook({name!r})", Collector.add_hook if local else deliver_hook, name, hook)
+    write(
+        collector, f"add_hook({name!r})", Collector.add_hook if local else deliver_hook, name, hook
+    )
 
 
 def log(context: ExtraContext, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

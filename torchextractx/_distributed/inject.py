@@ -27,7 +27,6 @@ from .._torch_internals import (
     saved_tensor_hooks_active,
 )
 from .._warn import warn
-from ..context import get_context
 
 Scale: TypeAlias = float | Tensor | Callable[[], float | Tensor]
 
@@ -122,7 +121,9 @@ class Injector:
         strays = [name for name in self.weights or () if name not in losses]
         warn_of_stray_weights(module, strays, list(losses))
         leaves, spec = pytree.tree_flatten(output)
-        floats = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.is_floating_point()]
+        floats = [
+            i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.is_floating_point()
+        ]
         carriers = [index for index in floats if leaves[index].requires_grad] or floats
         if not carriers:
             raise RuntimeError(
@@ -177,9 +178,8 @@ class SeedingContext(InnerContext):
 
     @never_a_frame
     def __init__(self, module: nn.Module, injector: Injector) -> None:
-        self.outer: Any = get_context(module)
+        super().__init__(module)
         self.injector = injector
-        super().__init__(module, self.outer)
         self._collector.listener = weakref.proxy(self)
 
     def hear(self, kind: str, name: str, term: Term) -> None:
