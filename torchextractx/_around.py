@@ -8,6 +8,7 @@ one added late, or one on a block that shares its graph with a plain block. It d
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -84,6 +85,13 @@ def around(module: nn.Module) -> Around:
     if isinstance(existing, Around) and existing.module is module:
         return existing
     return _class_for(type(module))(module, current)
+
+
+def has_forward(module: nn.Module) -> bool:
+    """False for a container, such as a `ModuleList`."""
+    return "forward" in vars(module) or (
+        inspect.getattr_static(module, "forward") is not nn.Module.forward
+    )
 
 
 def records_inside(module: nn.Module) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from ._torch_internals_extra import LAZY_TENSORS
+from ._torch_internals.backward import LAZY_TENSORS
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _UNTOUCHED = (

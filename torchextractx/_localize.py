@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ._paths import module_paths, walk, wrapped_module
 from ._torch_internals import is_dynamo_compiling
-from ._torch_internals_extra import Arguments, is_compiled_call, module_call, traced_lines
+from ._torch_internals.tracebacks import Arguments, is_compiled_call, module_call, traced_lines
 
 _MOST_LISTED = 8
 

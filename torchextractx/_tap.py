@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
-from ._around import Around, around
+from ._around import Around, around, has_forward
 from ._handle import Handle
 from ._paths import walk, wrapped_module
 from ._record import is_recomputation
@@ -136,29 +136,23 @@ def _select(model: nn.Module, selectors: list[Any]) -> list[nn.Module]:
     chosen: dict[int, nn.Module] = {}
     for selector in selectors:
         found = [(path, module) for path, module in named if _matches(selector, path, module)]
-        running = [(path, module) for path, module in found if _has_forward(module)]
+        running = [(path, module) for path, module in found if has_forward(module)]
         if not running:
             raise _no_match(selector, named, found)
         for path, module in running:
             if isinstance(module, torch.jit.ScriptModule):
                 raise ValueError(
-                    f"tap cannot reach {path!r}, which is TorchScript. Tap a Python module around it."
+                    f"tap cannot reach {path!r}, which is TorchScript. Tap a module around it."
                 )
             chosen[id(module)] = module
     return list(chosen.values())
-
-
-def _has_forward(module: nn.Module) -> bool:
-    return isinstance(module, torch.jit.ScriptModule) or (
-        "forward" in vars(module) or type(module).forward is not nn.Module.forward
-    )
 
 
 def _no_match(
     selector: Any, named: list[tuple[str, nn.Module]], containers: list[tuple[str, nn.Module]]
 ) -> ValueError:
     label = selector if isinstance(selector, str) else getattr(selector, "__name__", repr(selector))
-    runnable = {path: type(module).__name__ for path, module in named if _has_forward(module)}
+    runnable = {path: type(module).__name__ for path, module in named if has_forward(module)}
 
     def likeness(path: str) -> float:
         other = path if isinstance(selector, str) else runnable[path]

@@ -57,7 +57,7 @@ def _load_dynamo_internals() -> str | None:
     if TORCH_VERSION < OLDEST_COMPILED_TORCH:
         return "the release is too old"
     try:
-        from . import _dynamo_internals  # noqa: F401
+        from ._torch_internals import dynamo  # noqa: F401
     except (ImportError, AttributeError) as error:
         return str(error)
     return None
@@ -83,9 +83,9 @@ def internals() -> Any:
     """Dynamo's internals. Without them the graph breaks, and the user's call runs eagerly."""
     if not _is_supported():
         _break_graph()
-    from . import _dynamo_internals
+    from ._torch_internals import dynamo
 
-    return _dynamo_internals
+    return dynamo
 
 
 def run_eagerly(reason: str) -> None:

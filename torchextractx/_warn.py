@@ -8,9 +8,12 @@ import warnings
 from types import FrameType
 from typing import Any, TypeAlias
 
+import torch
+
 Site: TypeAlias = tuple[str, int] | None
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 _registries: dict[str, dict[Any, Any]] = {}
 
 
@@ -19,13 +22,13 @@ def is_ours(filename: str) -> bool:
 
 
 def warn(message: str, site: Site = None) -> None:
-    """Warn at `site`, a file and a line, or else at the nearest caller outside this package."""
+    """Warn at `site`, a file and a line, or else at the nearest caller outside torch and us."""
     if site is not None:
         registry = _registries.setdefault(site[0], {})
         warnings.warn_explicit(message, UserWarning, *site, registry=registry)
         return
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and is_ours(frame.f_code.co_filename):
+    while frame is not None and frame.f_code.co_filename.startswith((_PACKAGE, _TORCH)):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from .._around import around
+from .._around import around, has_forward
 from .._checkpoint import Replay
 from .._functional import InnerContext
 from .._handle import Handle
@@ -32,7 +32,7 @@ Scale: TypeAlias = float | Tensor | Callable[[], float | Tensor]
 
 
 def inject_losses(module: nn.Module, weights: Weights | None = None, scale: Scale = 1.0) -> Handle:
-    """Give the losses recorded in `module`'s forward their gradient when backward passes its output.
+    """Give the losses that `module`'s forward records a gradient when backward passes its output.
 
     >>> inject_losses(stage_module, {"balance": 0.01}, scale=scaler.get_scale)
 
@@ -47,12 +47,11 @@ def inject_losses(module: nn.Module, weights: Weights | None = None, scale: Scal
     # Inside DDP and checkpoint wrappers, so that they see the seeded output; outside a graph.
     while not is_compiled_wrapper(module) and (inner := wrapped_module(module)) is not None:
         module = inner
-    if isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward:
-        if "forward" not in vars(module) or isinstance(module, torch.jit.ScriptModule):
-            raise ValueError(
-                f"inject_losses needs a Python forward, and a {type(module).__name__} has none. "
-                "Call it on each module inside, or on one around."
-            )
+    if isinstance(module, torch.jit.ScriptModule) or not has_forward(module):
+        raise ValueError(
+            f"inject_losses needs a Python forward, and a {type(module).__name__} has none. "
+            "Call it on each module inside, or on one around."
+        )
     stand = around(module)
     if stand.injector is not None:
         raise ValueError(

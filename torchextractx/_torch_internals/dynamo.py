@@ -15,10 +15,10 @@ from torch._dynamo.variables import ConstantVariable, VariableTracker
 from torch._dynamo.variables.misc import CellVariable, DeletedVariable
 from torch._guards import GuardSource, TracingContext
 
-from . import _outbox
-from ._attribution import asking_parameter
-from ._torch_internals import _callers, transform_level, transforms_of
-from ._warn import is_ours
+from .. import _outbox
+from .._attribution import asking_parameter
+from .._warn import is_ours
+from . import _callers, transform_level, transforms_of
 
 # Lets a function change objects from outside the checkpoint or region that is being traced.
 # Under `torch.cond` it would drop the change silently: ask `obstacle` first.

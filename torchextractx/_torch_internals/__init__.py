@@ -1,4 +1,7 @@
-"""Every private torch name that eager code needs. Dynamo's are in `_dynamo_internals`."""
+"""Every private torch name that the package uses lies in this folder.
+
+This file has those of the collector. `dynamo` is imported only while Dynamo traces.
+"""
 
 from __future__ import annotations
 

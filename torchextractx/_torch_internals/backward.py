@@ -1,9 +1,8 @@
-"""The private torch names that located tracebacks and backward extensions need."""
+"""The private torch names that backward extensions need."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -11,61 +10,12 @@ from torch import Tensor, nn
 from torch.nn.modules import module as _module
 from torch.utils import _pytree
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
 tree_flatten: Callable[..., Any] = _pytree.tree_flatten
 tree_unflatten: Callable[..., Any] = _pytree.tree_unflatten
 
 # What lazy modules hold before their first call. These have no data yet.
 LAZY_TENSORS = (nn.parameter.UninitializedParameter, nn.parameter.UninitializedBuffer)
 
-# Tracebacks
-
-
-def module_call(frame: FrameType) -> tuple[nn.Module, Arguments] | None:
-    """The module and its arguments, if `frame` runs a module's `__call__` or traces one."""
-    name, source = frame.f_code.co_name, frame.f_globals.get("__name__")
-    if name == "_call_impl" and source == _module.__name__:
-        local = frame.f_locals
-        return local["self"], (local["args"], local["kwargs"])
-    if name == "call_function" and source == "torch._dynamo.variables.nn_module":
-        local = frame.f_locals
-        module = local.get("mod")
-        if isinstance(module, nn.Module):
-            kwargs = {key: _example(value) for key, value in local["kwargs"].items()}
-            return module, (tuple(map(_example, local["args"])), kwargs)
-    return None
-
-
-def _example(variable: Any) -> Any:
-    """The fake tensors for which one of Dynamo's variables stands."""
-    state = vars(variable)
-    if "_cache" in state:  # a lazy variable
-        cache = state["_cache"]
-        return cache.value if cache.vt is None else _example(cache.vt)
-    if isinstance(state.get("items"), list):
-        return [_example(item) for item in state["items"]]
-    return state["proxy"].node.meta.get("example_value") if "proxy" in state else None
-
-
-def traced_lines(error: BaseException) -> list[tuple[str, int]]:
-    """The user's (file, line) stack, outermost first, that Dynamo was tracing when it raised."""
-    return [(frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ()]
-
-
-def is_compiled_call(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
-
-
-def is_control_flow(error: BaseException) -> bool:
-    """Whether checkpointing or Dynamo raised `error` and expects to catch it by its type."""
-    return any(
-        cls.__name__ == "_StopRecomputationError" or cls.__module__.startswith("torch._dynamo")
-        for cls in type(error).__mro__
-    )
-
-
-# Backward extensions
 
 BatchNorm: Any = nn.modules.batchnorm._BatchNorm
 
@@ -83,11 +33,6 @@ def builds_eager_graph() -> bool:
 def backward_keeps_graph() -> bool:
     """Whether the running backward pass has `retain_graph=True`. False if torch cannot tell."""
     return _keeps_graph()
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Run `callback` when the running backward pass has accumulated all its gradients."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -1,0 +1,30 @@
+"""Interleaved timing, so that a slow spell of the machine falls on all contenders alike."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+
+def interleave(
+    calls: dict[str, Callable[[], object]], seconds: float, repeats: int = 1
+) -> dict[str, list[float]]:
+    """Seconds for each call, in rounds that take the contenders in random order."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    order, shuffle = list(calls), random.Random(0).shuffle
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline or len(times[order[0]]) < 5:
+        shuffle(order)
+        for name in order:
+            call, start = calls[name], time.perf_counter()
+            for _ in range(repeats):
+                call()
+            times[name].append((time.perf_counter() - start) / repeats)
+    return times
+
+
+def ratio(samples: Sequence[float], baseline: Sequence[float]) -> str:
+    """The median of the ratios within a round, and their quartiles."""
+    ratios = [sample / base for sample, base in zip(samples, baseline, strict=True)]
+    low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    return f"{middle:.3f} ({low:.2f} to {high:.2f})"
