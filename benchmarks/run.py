@@ -4,6 +4,7 @@ python benchmarks/run.py [steps calls scaling memory compile import] [--seconds 
 """
 
 import argparse
+import compileall
 import os
 import platform
 import statistics
@@ -170,6 +171,7 @@ assert "torch._dynamo" not in sys.modules
 
 
 def import_time(options):
+    compileall.compile_dir(os.path.dirname(library(OURS).__file__), quiet=1)  # as pip does
     alone, both = zip(*[in_new_process(IMPORT) for _ in range(3 * options.rounds)], strict=True)
     report("import", {"torch": list(alone), "with this library": list(both)}, "torch")
 

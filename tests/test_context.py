@@ -1,6 +1,7 @@
 import copy
 import gc
 import io
+import linecache
 import pickle
 import sys
 import threading
@@ -102,8 +103,8 @@ def test_an_interrupt_at_any_line_of_entry_or_exit_lets_the_next_context_open():
             nonlocal seen
             if not frame.f_globals["__name__"].startswith("torchextractx"):
                 return None
-            # Python checks for signals on no `try:` line, and tracing one misses its handler.
-            opening = frame.f_code.co_code[frame.f_lasti] == 9
+            # Python checks for no signal on a `try:` line.
+            opening = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip() == "try:"
             seen += event == "line" and not opening
             if seen == target:
                 raise KeyboardInterrupt
@@ -282,11 +283,10 @@ def test_a_subclass_may_override_the_recording_methods():
         def add_metric(self, prefix, metric, op="mean"):
             super().add_metric(prefix, 2 * metric, op)
 
-    model = nn.Identity()
+    model = nn.Sequential(nn.Identity())
     with Doubling(model) as ctx:
-        tx.add_metric(model, "m", 1)
-        tx.ExtraContext.add_metric(ctx, "n", 1)
-        assert plain(ctx.get_metrics()) == {"m": 2, "n": 1}
+        tx.add_metric(model[0], "m", 1)
+        assert plain(ctx.get_metrics(by_module=True)) == {"0/m": 2}
 
 
 def run_threads(*targets):

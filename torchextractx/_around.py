@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -84,7 +84,7 @@ def around(module: nn.Module) -> Around:
     existing = getattr(current, "__self__", None)
     if isinstance(existing, Around) and existing.module is module:
         return existing
-    return _class_for(type(module))(module, current)
+    return _class_for(cast(Any, type(module)))(module, current)
 
 
 def has_forward(module: nn.Module) -> bool:
@@ -100,13 +100,13 @@ def records_inside(module: nn.Module) -> bool:
     return any(isinstance(getattr(forward, "__self__", None), Around) for forward in forwards)
 
 
-def blank_around(module_class: type[nn.Module]) -> Around:
+def blank_around(module_class: Any) -> Around:
     """Pickled models import this by name."""
     return object.__new__(_class_for(module_class))
 
 
 @functools.lru_cache(maxsize=256)
-def _class_for(cls: type[nn.Module]) -> type[Around]:
+def _class_for(cls: Any) -> type[Around]:
     members = {
         "module_class": cls,
         "tapped": like_forward_of(cls, Around.tapped),

@@ -1,57 +1,56 @@
 """Which module a term belongs to, given that every module holds the same context object.
 
-`get_context(m).add_loss(...)` belongs to `m`: the method is looked up by the very instruction
-after the call. A context kept in a variable belongs to the one parameter that the function ever
-asks a context of. Any other term belongs to no module.
+In `get_context(m).add_loss(...)` the result is used by the very next instruction and by nothing
+else, so `get_context` can return a stand-in that remembers `m`. A context kept in a variable
+serves the one parameter that the function ever asks a context of. Any other term has no module.
 """
 
 from __future__ import annotations
 
 import dis
 import functools
-import sys
-import threading
+import itertools
 from types import CodeType, FrameType
 from typing import Any
 
 from torch import nn
 
-_PADDING = bytes([0, dis.opmap["EXTENDED_ARG"]])  # opcode 0 is an inline cache entry
+ADD_METHODS = {"add_loss": "loss", "add_metric": "metric", "add_output": "output"}
+
+# By id, since hashing a code object is slow. Each entry keeps its code, and so its id, alive.
+_chained: dict[int, tuple[CodeType, set[int]]] = {}
 
 
-class _Latest(threading.local):
-    lookup: tuple[int, CodeType, int, nn.Module] | None = None
+def looks_up_add_method(step: Any) -> bool:
+    return step.opname in ("LOAD_METHOD", "LOAD_ATTR") and step.argval in ADD_METHODS
 
 
-_latest = _Latest()
-
-
-def note_lookup(module: nn.Module) -> None:
-    """Called by `get_context`."""
-    frame = sys._getframe(2)
-    _latest.lookup = (id(frame), frame.f_code, frame.f_lasti, module)
-
-
-def forget_lookup() -> None:
-    _latest.lookup = None
+def is_chained(frame: FrameType) -> bool:
+    """Whether the call that `frame` is making is followed at once by `.add_loss` or a sibling."""
+    code = frame.f_code
+    entry = _chained.get(id(code))
+    if entry is None:
+        if len(_chained) > 4096:
+            _chained.clear()
+        steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+        pairs = [pair for pair in itertools.pairwise(steps) if looks_up_add_method(pair[1])]
+        offsets = {at for call, lookup in pairs for at in range(call.offset, lookup.offset)}
+        entry = _chained[id(code)] = (code, offsets)
+    return frame.f_lasti in entry[1]
 
 
 def calling_module(frame: FrameType) -> nn.Module | None:
-    """The module on whose behalf `frame` is looking up one of a context's methods."""
-    code, lookup = frame.f_code, _latest.lookup
-    if lookup is not None:
-        _latest.lookup = None
-        frame_id, lookup_code, offset, module = lookup
-        if (
-            lookup_code is code
-            and frame_id == id(frame)
-            and offset < frame.f_lasti
-            and not code.co_code[offset + 2 : frame.f_lasti : 2].strip(_PADDING)
-        ):
-            return module
-    name = asking_parameter(code)
+    """The module for which `frame` holds a context in a variable."""
+    # A subclass's method that calls `super()` stands between the two.
+    while frame.f_back is not None and is_override(frame.f_code):
+        frame = frame.f_back
+    name = asking_parameter(frame.f_code)
     found = None if name is None else frame.f_locals.get(name)
     return found if isinstance(found, nn.Module) else None
+
+
+def is_override(code: CodeType) -> bool:
+    return code.co_name in ADD_METHODS and "super" in code.co_names
 
 
 @functools.lru_cache(maxsize=1024)

@@ -46,28 +46,28 @@ class Binding:
         self.shadow = shadow
         self.thread: threading.Thread | None = None
         self.modules: list[nn.Module] = []
-        self.covered: list[tuple[nn.Module, Any]] = []
+        self.claimed: list[dict[str, Any]] = []  # the `__dict__` of each
+        self.covered: list[tuple[Any, Any]] = []  # (module or `__dict__`, its earlier context)
 
     def bind(self, root: nn.Module, context: Any, any_thread: bool = False) -> set[type]:
         """Return the modules' classes. The caller unbinds if this raises."""
         self.thread = threading.current_thread()
-        modules = self.modules = [root]
+        modules: list[Any] = [root]
+        self.modules, claimed = modules, self.claimed
         # This loop is most of what a context costs. `Module.__setattr__` is 25 times slower.
-        for module in modules:
-            attributes = module.__dict__
-            if "extra_context" in attributes and not self._may_take(module, context, any_thread):
+        for attributes in map(vars, modules):
+            if "extra_context" in attributes and not self._may_take(attributes, context, any_thread):
                 continue
+            claimed.append(attributes)
             attributes["extra_context"] = context
             try:
                 children = attributes["_modules"]
             except KeyError:  # a subclass of ScriptModule
-                children = module._modules
+                children = self._module_with(attributes)._modules
             if children:
                 if "extra_context" in children and children[ATTRIBUTE] is not None:
-                    raise occupied(root, module, children[ATTRIBUTE])
-                for child in children.values():
-                    if child is not None:
-                        modules.append(child)
+                    raise occupied(root, self._module_with(attributes), children[ATTRIBUTE])
+                modules += [child for child in children.values() if child is not None]
         classes = set(map(type, modules))
         for cls in classes:
             occupant = getattr(cls, ATTRIBUTE, None)
@@ -75,28 +75,29 @@ class Binding:
                 raise occupied(root, next(m for m in modules if type(m) is cls), occupant)
         return classes
 
-    def _may_take(self, module: nn.Module, context: Any, any_thread: bool) -> bool:
-        occupant = module.__dict__[ATTRIBUTE]
+    def _module_with(self, attributes: dict[str, Any]) -> nn.Module:
+        return next(module for module in self.modules if vars(module) is attributes)
+
+    def _may_take(self, attributes: dict[str, Any], context: Any, any_thread: bool) -> bool:
+        occupant = attributes[ATTRIBUTE]
         if occupant is context:  # a module with two names
             return False
         if occupant is not None and not is_stale(occupant):
             other = getattr(occupant, "_binding", None)
             coverable = isinstance(other, Binding) and (any_thread or other.thread is self.thread)
             if not (self.shadow and coverable):
-                raise occupied(self.modules[0], module, occupant)
-            self.covered.append((module, occupant))
+                raise occupied(self.modules[0], self._module_with(attributes), occupant)
+            self.covered.append((attributes, occupant))
         return True
 
-    def unbind(self, context: Any) -> None:
+    def unbind(self) -> None:
         """Safe to call again, and after a `bind` that stopped halfway."""
-        for module in self.modules:
-            attributes = module.__dict__
-            if attributes.get("extra_context") is context:
-                del attributes["extra_context"]
-        for module, occupant in self.covered:
+        for attributes in self.claimed:
+            attributes.pop("extra_context", None)
+        for attributes, occupant in self.covered:
             if occupant.active:
-                module.__dict__.setdefault(ATTRIBUTE, occupant)
-        self.modules, self.covered = [], []
+                attributes[ATTRIBUTE] = occupant
+        self.modules, self.claimed, self.covered = [], [], []
 
     def bind_traced(self, root: nn.Module, context: Any) -> None:
         """`bind`, in the form that Dynamo can follow."""

@@ -38,7 +38,7 @@ class Replay:
                 context._replaying, collector.shared = True, self.shared.copy()
                 return self.rerun(*args, **kwargs)
             finally:
-                binding.unbind(context)
+                binding.unbind()
                 context.active, context._replaying, collector.shared = before
 
     def rerun(self, *args: Any, **kwargs: Any) -> Any:

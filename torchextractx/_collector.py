@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ._paths import join, module_paths, walk
 from ._reduce import Fold, Part, check_shapes, condense, owner_key, stack
 from ._shared import SharedState
-from ._terms import Term
+from ._terms import Term, one_by_one
 
 # A series is folded once it has about this many loose terms for each recording module.
 FOLD_AT = 64
@@ -37,24 +37,25 @@ class Series:
     def values(self) -> list[Tensor]:
         with _folding:
             earlier = [value for run in self.folded_losses for value in run.unbind()]
-            return earlier + [term.value for term in self.terms]
+            return earlier + [term.value for term in one_by_one(self.terms)]
 
     def fold(self, kind: str) -> None:
         """Keep a long loop's memory and reading time flat."""
         with _folding:
-            terms = self.terms[:]
-            owners = len({owner_key(term.owner) for term in terms})
-            if not terms or 2 * len(terms) < FOLD_AT * owners:
+            loose = self.terms[:]
+            owners = len({owner_key(term.owner) for term in loose})
+            if not loose or 2 * len(loose) < FOLD_AT * owners:
                 self.fold_at = FOLD_AT * max(owners, 1)
-            elif any(term.value.requires_grad for term in terms):
-                self.fold_at = 2 * len(terms)  # the graphs outweigh the terms
+            elif any(term.value.requires_grad for term in loose):
+                self.fold_at = 2 * len(loose)  # the graphs outweigh the terms
             else:
+                terms = one_by_one(loose)
                 self.folds = condense([*self.folds, *terms], lambda owner: owner)
                 if kind == "loss":
                     values = (term.value for term in terms)
                     runs = itertools.groupby(values, lambda v: (v.shape, v.dtype, v.device))
                     self.folded_losses += [stack(list(run)) for _, run in runs]
-                del self.terms[: len(terms)]
+                del self.terms[: len(loose)]
 
 
 class Collector:
@@ -85,7 +86,7 @@ class Collector:
             first = series.terms[0].value if series.terms else term.value
             if op in (None, "stack", "cat") and term.op in (None, op):
                 try:
-                    check_shapes(kind, name, op or "stack", first, term.value)
+                    check_shapes(kind, name, op or "stack", first.shape, term.value.shape)
                 except ValueError:
                     if not series.terms:
                         del self.series[kind][name]
@@ -117,11 +118,11 @@ class Collector:
     def path_of(self, owner: Any) -> str:
         return owner_path(owner, self.prefixes)
 
-    def original_of(self, replica: nn.Module) -> nn.Module | None:
+    def original_of(self, replica: nn.Module | None) -> nn.Module | None:
         """The module that `nn.DataParallel` copied: the two share their hook dictionaries."""
         if self.originals is None:
             self.originals = {id(module._forward_hooks): module for _, module in walk(self.root)}
-        return self.originals.get(id(replica._forward_hooks))
+        return None if replica is None else self.originals.get(id(replica._forward_hooks))
 
 
 def owner_path(owner: Any, prefixes: Callable[[nn.Module], list[str]]) -> str:

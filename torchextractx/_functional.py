@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 from torch import fx, nn
 
@@ -27,7 +27,7 @@ class InnerContext(ExtraContext):
 
     @never_a_frame
     def __init__(self, root: nn.Module) -> None:
-        self.outer: Any = get_context(unwrapped(root))
+        self.outer = cast(Any, get_context(unwrapped(root)))
         super().__init__(root, self.outer.logger)
         if self.outer.active:
             self._collector.shared = self.outer._shared("")
@@ -57,7 +57,7 @@ class WithExtras(nn.Module):
         finally:
             vars(tracer)["is_leaf_module"] = is_leaf
         nodes = [node for node in tracer.graph.nodes if node not in earlier]
-        fields = fx.node.map_arg(_lift(tracer.graph, nodes), tracer.proxy)
+        fields = fx.node.map_arg(_lift(tracer.graph, nodes), cast(Any, tracer.proxy))
         return output, tracer.create_proxy("call_function", Extras, tuple(fields), {})  # type: ignore[arg-type,return-value]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -75,7 +75,7 @@ def with_extras(model: nn.Module) -> nn.Module:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"with_extras needs an nn.Module, not {type(model).__name__}.")
-    return _class_for(type(unwrapped(model)))(model)
+    return _class_for(cast(Any, type(unwrapped(model))))(model)
 
 
 with_extras.__module__ = "torchextractx"  # pickles hold this name

@@ -7,6 +7,7 @@ from typing import Any
 from torch import fx, nn
 
 from . import _symbolic
+from ._attribution import ADD_METHODS
 from ._paths import join
 from ._reduce import Part, reduce_all
 from ._terms import Term, as_tensor, held_value, held_weight
@@ -18,7 +19,6 @@ from ._torch_internals import (
 from .context import ExtraContext, get_context
 from .null_context import NullContext
 
-ADD_METHODS = {"add_loss": "loss", "add_metric": "metric", "add_output": "output"}
 
 
 @keep_through_dead_code_elimination

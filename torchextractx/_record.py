@@ -18,7 +18,7 @@ from ._distributed.wrappers import watch
 from ._ops import mark
 from ._reduce import recorded_in
 from ._shared import SharedState
-from ._terms import Term, as_tensor, check_call, held_value, held_weight, mesh_of
+from ._terms import Run, Term, as_tensor, check_call, held_value, held_weight, mesh_of
 from ._torch_internals import ordinary, outputs_may_be_overwritten, running_ddp
 from ._warn import Site, warn
 
@@ -129,10 +129,13 @@ def deliver_compiled(
     op: str | None,
     weight: Any,
     mesh: Any,
+    stacked: bool = False,
 ) -> None:
+    """With `stacked`, `value` holds one term for each module in `owner`."""
     if outputs_may_be_overwritten(value):
         value, weight = held_value(kind, value), held_weight(weight)
-    deliver(context, kind, name, Term(value, op, weight, owner, mesh))
+    term = Run(value, op, owner) if stacked else Term(value, op, weight, owner, mesh)
+    deliver(context, kind, name, term)
 
 
 def deliver(context: ExtraContext, kind: str, name: str, term: Term) -> None:
@@ -158,6 +161,8 @@ def deliver(context: ExtraContext, kind: str, name: str, term: Term) -> None:
 def keep(collector: Collector, kind: str, name: str, term: Term, may_fold: bool = True) -> None:
     if "_is_replica" in getattr(term.owner, "__dict__", ()):
         term.owner = collector.original_of(term.owner)
+        if isinstance(term, Run):
+            term.owners = [collector.original_of(owner) for owner in term.owners]
     series = collector.add(kind, name, term)
     if collector.listener is not None:
         collector.listener.hear(kind, name, term)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ._terms import Term
+from ._terms import Run, Term, one_by_one
 
 REDUCE_OPS = ("sum", "mean", "max", "min")
 OUTPUT_OPS = ("stack", "cat", "list")
@@ -23,15 +23,19 @@ class Fold:
     """
 
     def __init__(self, parts: Sequence[Part], op: str | None, owner: Any = None) -> None:
-        self.op, self.owner, self.mesh = op, owner, parts[0].mesh
+        self.op, self.owner = op, owner
+        self.mesh: Any = parts[0].mesh
         folds = [part for part in parts if isinstance(part, Fold)]
         terms = [part for part in parts if isinstance(part, Term)]
-        self.count: int = len(terms) + sum([fold.count for fold in folds])
+        self.count: int = sum([fold.count for fold in folds])
         dtypes = [fold.dtype for fold in folds]
         totals, weights = [fold.total for fold in folds], [fold.weight for fold in folds]
         highs, lows = [fold.high for fold in folds], [fold.low for fold in folds]
         if terms:
-            values = stack([term.value for term in terms])
+            if any([term.weight is not None for term in terms]):
+                terms = one_by_one(terms)
+            values = _rows(terms)
+            self.count += values.shape[0]
             dtypes.append(values.dtype)
             if op not in ("max", "min"):
                 total, weight = _weighted_sum(values, [term.weight for term in terms])
@@ -86,7 +90,7 @@ def _weighted_sum(values: Tensor, weights: Sequence[Any]) -> tuple[Tensor, Tenso
     if values.is_floating_point():
         values = values.to(wide)
     if all([weight is None for weight in weights]):
-        return values.sum(0), ones * len(weights)
+        return values.sum(0), ones * values.shape[0]
     scales = torch.stack([_spread(weight, ones) for weight in weights])
     # The mean of an empty batch is NaN, and with weight zero it must not count.
     return torch.where(scales != 0, values * scales, 0).sum(0), scales.sum(0)
@@ -115,6 +119,14 @@ def stack(values: list[Tensor]) -> Tensor:
     return torch.stack(_on_one_device(values))
 
 
+def _rows(terms: Sequence[Part]) -> Tensor:
+    """The terms along a new first axis. It may be a run's own tensor."""
+    if not any([type(term) is Run for term in terms]):
+        return stack([term.value for term in terms])
+    rows = [term.value if isinstance(term, Run) else term.value[None] for term in terms]
+    return rows[0] if len(rows) == 1 else torch.cat(_on_one_device(rows))
+
+
 def resolve_op(kind: str, name: str, parts: Sequence[Part], default_op: str) -> str:
     """The op that the terms of `name` gave, else the default."""
     op = None
@@ -135,35 +147,33 @@ def resolve_op(kind: str, name: str, parts: Sequence[Part], default_op: str) -> 
     return op
 
 
-def check_shapes(kind: str, name: str, op: str, first: Tensor, other: Tensor) -> None:
-    if op == "cat" and (first.dim() == 0 or other.dim() == 0):
+def check_shapes(kind: str, name: str, op: str, first: torch.Size, other: torch.Size) -> None:
+    if op == "cat" and (len(first) == 0 or len(other) == 0):
         raise ValueError(f"The output {name!r} has no axis for op='cat'. Use op='stack'.")
     skip = 1 if op == "cat" else 0
-    if op != "list" and first.shape[skip:] != other.shape[skip:]:
+    if op != "list" and first[skip:] != other[skip:]:
         repair = "Use op='cat' or op='list'" if kind == "output" else "Reduce each to one shape"
         raise ValueError(
-            f"The {kind} {name!r} has a shape mismatch under op={op!r}: {tuple(first.shape)}, "
-            f"then {tuple(other.shape)}. {repair}, or use two names."
+            f"The {kind} {name!r} has a shape mismatch under op={op!r}: {tuple(first)}, "
+            f"then {tuple(other)}. {repair}, or use two names."
         )
 
 
 def reduce_parts(kind: str, name: str, parts: Sequence[Part], op: str) -> Any:
     """Always new tensors, so that changing a result leaves the record alone."""
-    values = [part.value for part in parts]
-    shape = values[0].shape
-    for value in values:
-        if op == "cat" or value.shape != shape:
-            check_shapes(kind, name, op, values[0], value)
-    if op == "list":
-        return [value.clone() for value in values]
-    if op == "cat":
-        return torch.cat(_on_one_device(values))
-    if op == "stack":
-        return stack(values)
+    shapes = [p.value.shape[1:] if type(p) is Run else p.value.shape for p in parts]
+    for shape in shapes:
+        if op == "cat" or shape != shapes[0]:
+            check_shapes(kind, name, op, shapes[0], shape)
+    if kind == "output":
+        values = [part.value for part in parts]
+        if op == "list":
+            return [value.clone() for value in values]
+        return stack(values) if op == "stack" else torch.cat(_on_one_device(values))
     for part in parts:
         if isinstance(part, Fold) or part.weight is not None:
             return Fold(parts, op).result(op)
-    stacked = stack(values)
+    stacked = _rows(parts)
     if op == "sum":
         return stacked.sum(0)
     if op == "mean":
@@ -174,7 +184,7 @@ def reduce_parts(kind: str, name: str, parts: Sequence[Part], op: str) -> Any:
 
 def split_by_path(parts: Sequence[Part], path_of: PathOf) -> dict[str, list[Part]]:
     groups: dict[str, list[Part]] = {}
-    for part in parts:
+    for part in one_by_one(parts):
         groups.setdefault(path_of(part.owner), []).append(part)
     return groups
 
@@ -200,7 +210,7 @@ def reduce_all(
                 value = reduce_parts(kind, name, group, op)
                 results[key] = value.int() if integer else value
         except ValueError as error:
-            paths = [path_of(part.owner) for part in parts]
+            paths = [path_of(part.owner) for part in one_by_one(parts)]
             raise ValueError(error.args[0] + recorded_in(paths)) from None
     return results
 
@@ -219,7 +229,7 @@ def condense(parts: Sequence[Part], owner_of: Callable[[Any], Any]) -> list[Fold
     Terms that do not fit together stay apart, so the error comes when they are read.
     """
     groups: dict[Any, list[Part]] = {}
-    for part in parts:
+    for part in one_by_one(parts):
         owner, value = owner_of(part.owner), part.value
         dtype = part.dtype if isinstance(part, Fold) else value.dtype
         key = (owner_key(owner), part.op, value.shape, dtype, value.device, id(part.mesh))

@@ -11,12 +11,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
-from ._around import Around, around, has_forward
+from ._around import Around, around, has_forward, records_inside
 from ._handle import Handle
 from ._paths import walk, wrapped_module
 from ._record import is_recomputation
 from ._symbolic import SymbolicContext
-from ._torch_internals import CHECKPOINTS_VISIBLE, is_dynamo_compiling, recomputing
+from ._torch_internals import CHECKPOINTS_VISIBLE, TORCH_VERSION, fx_tracer, is_make_fx, is_dynamo_compiling, recomputing
 from .context import ExtraContext, get_context
 
 Selector: TypeAlias = str | type | Callable[[nn.Module], bool]
@@ -43,19 +43,14 @@ def tap(
     added = Tap(_entries({"loss": losses, "metric": metrics, "output": outputs}))
     selectors = where if isinstance(where, list | tuple | set) else [where]
     chosen = _select(model, list(selectors))
-    undo: list[Callable[[], object]] = []
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.TransformerEncoderLayer)]
+    undo: list[Callable[[], object]] = [functools.partial(_update_fusion, layers)]
     for module in chosen:
         stand = around(module)
         stand.taps.append(added)
         stand.update()
         undo.append(functools.partial(_remove, stand, added))
-    # In inference this layer runs as one fused kernel, unless it finds a hook among its children.
-    inside = set(map(id, chosen))
-    for layer in model.modules():
-        if isinstance(layer, nn.TransformerEncoderLayer) and any(
-            id(child) in inside for child in layer.modules() if child is not layer
-        ):
-            undo.append(layer.linear1.register_forward_pre_hook(_no_effect).remove)
+    _update_fusion(layers)
     return Handle(undo)
 
 
@@ -65,6 +60,11 @@ class Tap:
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         context: Any = get_context(module)
+        if TORCH_VERSION < (2, 5) and context.active and is_make_fx(fx_tracer()):
+            raise RuntimeError(  # these releases run such a module only once, below Dynamo
+                f"A tap on {type(module).__name__} cannot be compiled on torch {torch.__version__}."
+                " Run the model eagerly, or upgrade torch."
+            )
         if not is_dynamo_compiling() and recomputing():
             self._recompute(context, module, args, output)
         elif isinstance(context, SymbolicContext):
@@ -91,8 +91,15 @@ def _remove(stand: Around, added: Tap) -> None:
     stand.update()
 
 
-def _no_effect(module: nn.Module, args: Any) -> None:
-    pass
+def _update_fusion(layers: list[nn.TransformerEncoderLayer]) -> None:
+    """In inference these layers may run as one kernel, which calls none of their children."""
+    for layer in layers:
+        state = vars(layer)
+        if any(map(records_inside, layer.children())):
+            state.setdefault("_fusable_without_taps", state["activation_relu_or_gelu"])
+            state["activation_relu_or_gelu"] = 0  # read only to decide on fusing
+        elif "_fusable_without_taps" in state:
+            state["activation_relu_or_gelu"] = state.pop("_fusable_without_taps")
 
 
 def _entries(given: dict[str, Functions | None]) -> list[tuple[str, str, Callable[..., Any]]]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numbers
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -32,6 +32,29 @@ class Term:
         self.weight = weight
         self.owner = owner
         self.mesh = mesh
+
+
+class Run(Term):
+    """Like terms that left a graph as one tensor: `value` is their stack, `owner` the first of
+    `owners`."""
+
+    __slots__ = ("owners",)
+
+    def __init__(self, value: Tensor, op: str | None, owners: Sequence[Any]) -> None:
+        super().__init__(value, op, None, owners[0])
+        self.owners = owners
+
+
+def one_by_one(parts: Sequence[Any]) -> list[Any]:
+    """`parts` with each run taken apart."""
+    singles = []
+    for part in parts:
+        if isinstance(part, Run):
+            rows = zip(part.value.unbind(), part.owners, strict=True)
+            singles += [Term(value, part.op, None, owner) for value, owner in rows]
+        else:
+            singles.append(part)
+    return singles
 
 
 def check_labels(kind: str, name: object, op: object) -> None:
@@ -105,7 +128,7 @@ def as_tensor(value: Any) -> Tensor:
     if isinstance(value, (int, torch.SymInt)):
         return torch.zeros((), dtype=torch.int64) + value
     if isinstance(value, (float, torch.SymFloat)):
-        return torch.zeros(()) + value
+        return torch.zeros(()) + cast(float, value)
     return torch.as_tensor(value.copy() if hasattr(value, "dtype") else float(value))
 
 

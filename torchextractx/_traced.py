@@ -7,6 +7,7 @@ runs on it once the graph has finished. A context made inside the graph is writt
 from __future__ import annotations
 
 import sys
+import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -66,17 +67,17 @@ def _load_dynamo_internals() -> str | None:
 def _exclude_package_from_compilation() -> None:
     """Older releases cannot skip a frame together with all that it calls."""
     for name, module in list(sys.modules.items()):
-        if name.startswith(f"{__package__}._") or name.endswith(("x.context", "x.null_context")):
+        if name.startswith(f"{__package__}.") and module is not None:
             for member in list(vars(module).values()):
                 for item in vars(member).values() if isinstance(member, type) else [member]:
-                    item = getattr(item, "fget", item)
-                    if getattr(item, "__module__", None) == name and hasattr(item, "__code__"):
+                    item = item.fget if isinstance(item, property) else item
+                    if isinstance(item, types.FunctionType) and item.__module__ == name:
                         never_a_frame(item, callees=False)
 
 
 @opaque_to_dynamo
 def _break_graph() -> None:
-    pass
+    sys._getframe()  # for releases that ignore the decorator: none can trace this
 
 
 def internals() -> Any:
@@ -176,7 +177,8 @@ def log(context: ExtraContext, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 def _earlier_and_pending(context: ExtraContext, key: str, function: Any) -> tuple[Any, list[Any]]:
     """What an outer context held before this graph, and the graph's deferred calls to it."""
     dynamo, collector = internals(), context._collector
-    cleared, pending = is_exporting(), []
+    cleared = is_exporting()
+    pending: list[Any] = []
     for posted, args in dynamo.posted_calls() or ():
         if posted is Collector.drop_records and args[0] is collector:
             cleared, pending = True, []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import numbers
 import weakref
@@ -23,8 +24,7 @@ from .._torch_internals import (
     function_nodes,
     never_a_frame,
     pytree,
-    recomputing,
-    saved_tensor_hooks_active,
+    recomputing_saved_tensors,
 )
 from .._warn import warn
 
@@ -131,9 +131,7 @@ class Injector:
                 "Return tensors in tuples, lists or dicts, or inject into a module around it."
             )
         total = weighted_total({name: losses[name] for name in names}, self.weights)
-        # A non-reentrant checkpoint recomputes only for the saved tensors, and drops the graph.
-        dropped = recomputing() and saved_tensor_hooks_active()
-        awaited = None if dropped else self.await_gradient(module, names)
+        awaited = None if recomputing_saved_tensors() else self.await_gradient(module, names)
         seeded = _Seed.apply(self.scale, awaited, total, *[leaves[index] for index in carriers])
         for index, tensor in zip(carriers, seeded, strict=True):
             leaves[index] = tensor
@@ -184,7 +182,8 @@ class SeedingContext(InnerContext):
     def hear(self, kind: str, name: str, term: Term) -> None:
         if kind == "loss":
             self._await_recomputation(name)
-            term = Term(term.value.detach(), term.op, None, term.owner, term.mesh)
+            term = copy.copy(term)
+            term.value = term.value.detach()
         if not self.outer.active:
             if kind != "loss":
                 self.outer._drop(f"add_{kind}", name)

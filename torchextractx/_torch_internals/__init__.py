@@ -125,8 +125,12 @@ def recomputing() -> bool:
     return False
 
 
-def saved_tensor_hooks_active() -> bool:
-    return _top_saved_hooks(True) is not None
+def recomputing_saved_tensors() -> bool:
+    """Whether the innermost recomputation is a non-reentrant one, which drops its graph."""
+    frames = (frame for frame in _callers() if frame.f_globals.get("__name__") == _CHECKPOINT)
+    names = (frame.f_code.co_name for frame in frames)
+    starts = (name for name in names if name == "backward" or name.startswith("unpack"))
+    return graph_task_id() != -1 and next(starts, "backward") != "backward"
 
 
 def maybe_checkpointed() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +17,10 @@ from torch._dynamo.variables.misc import CellVariable, DeletedVariable
 from torch._guards import GuardSource, TracingContext
 
 from .. import _outbox
-from .._attribution import asking_parameter
+from .._attribution import asking_parameter, is_override, looks_up_add_method
 from .._warn import is_ours
 from . import _callers, transform_level, transforms_of
+from .tuning import drop_own_guards, stack_runs
 
 # Lets a function change objects from outside the checkpoint or region that is being traced.
 # Under `torch.cond` it would drop the change silently: ask `obstacle` first.
@@ -39,7 +41,7 @@ def _while_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
     """Have traced code call `function(translator, *variables)` for real, once, at trace time."""
 
     def run(context: Any) -> None:
-        translator = _translator_of(context)
+        translator: Any = _translator_of(context)
         arguments = [item.realize() for item in translator.symbolic_locals["args"].items]
         result = function(translator, *arguments)
         if not isinstance(result, VariableTracker):
@@ -59,7 +61,6 @@ class _Notes:
 
     def __init__(self) -> None:
         self.calls: VariableTracker | None = None
-        self.lookup: tuple[Any, int, VariableTracker] | None = None
         self.born: list[tuple[VariableTracker, Any, int]] = []  # collector, tracer, level
 
 
@@ -77,8 +78,13 @@ def posted_calls(translator: Any) -> VariableTracker | None:
 def flush_after_graph(translator: Any, calls: VariableTracker) -> None:
     """End the graph's bytecode, after Dynamo's own side effects, with `flush(calls)`."""
     graph = translator.output
+    finished: list[bool] = []
 
     def suffix(translator: Any, stack: Any, codegen: Any, *args: Any, **kwargs: Any) -> None:
+        if not finished:  # Dynamo generates the suffix twice
+            finished.append(True)
+            stack_runs(translator, calls)
+            drop_own_guards(graph)
         _codegen_suffix(graph, translator, stack, codegen, *args, **kwargs)
         codegen.add_push_null(lambda: codegen.load_import_from(_outbox.__name__, "flush"))
         codegen(calls)  # its second use, so Dynamo builds it once and keeps it in a local
@@ -179,32 +185,23 @@ def call_now(translator: Any, function: Any, subject: Any, *constants: Any) -> N
     function.get_function()(subject.value, *[item.as_python_constant() for item in constants])
 
 
-def _caller(translator: Any, depth: int) -> Any:
-    for _ in range(depth):
-        translator = translator.parent
-    return translator
-
-
 @_while_tracing
-def note_lookup(translator: Any, module: VariableTracker) -> None:
-    """The traced twin of `_attribution.note_lookup`; called by `get_context`."""
-    caller = _caller(translator, 2)
-    if caller is not None:
-        _notes(translator).lookup = (caller, caller.instruction_pointer, module)
+def is_chained(translator: Any) -> bool:
+    """The traced twin of `_attribution.is_chained`; called by `get_context`."""
+    caller = translator.parent.parent
+    later = () if caller is None else caller.instructions[caller.instruction_pointer :]
+    steps = (step for step in later if step.opname not in ("EXTENDED_ARG", "NOP"))
+    return any(looks_up_add_method(step) for step in itertools.islice(steps, 1))
 
 
 @_while_tracing
 def calling_module(translator: Any) -> VariableTracker | None:
-    """The traced twin of `_attribution.calling_module`; called by the method's descriptor."""
-    caller, lookup = _caller(translator, 2), _notes(translator).lookup
-    if caller is None:
-        return None
-    if lookup is not None and lookup[0] is caller and lookup[1] < caller.instruction_pointer:
-        between = caller.instructions[lookup[1] : caller.instruction_pointer - 1]
-        if all(step.opname in ("EXTENDED_ARG", "NOP") for step in between):
-            return lookup[2]
-    found = caller.symbolic_locals.get(asking_parameter(caller.f_code))
-    if found is not None and type(found) is CellVariable:
+    """The traced twin of `_attribution.calling_module`; called by a helper of `add_*`."""
+    caller = translator.parent.parent.parent
+    while caller is not None and is_override(caller.f_code):
+        caller = caller.parent
+    found = None if caller is None else caller.symbolic_locals.get(asking_parameter(caller.f_code))
+    if type(found) is CellVariable:
         return translator.output.side_effects.load_cell(found)
     return found
 
