@@ -1,0 +1,1 @@
+"""One adapter for each trainer: `lightning` and `transformers`. Each imports its framework."""
