@@ -116,6 +116,7 @@ def test_a_fused_transformer_layer_does_not_skip_the_tap():
         with torch.no_grad():
             layer(batch()[None])
         assert list(ctx.get_metrics()) == ["e"]
+    assert layer.activation_relu_or_gelu == 1
 
 
 @pytest.mark.parametrize(

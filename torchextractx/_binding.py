@@ -47,7 +47,7 @@ class Binding:
         self.thread: threading.Thread | None = None
         self.modules: list[nn.Module] = []
         self.claimed: list[dict[str, Any]] = []  # the `__dict__` of each
-        self.covered: list[tuple[Any, Any]] = []  # (module or `__dict__`, its earlier context)
+        self.covered: list[tuple[nn.Module, Any]] = []  # with their earlier contexts
 
     def bind(self, root: nn.Module, context: Any, any_thread: bool = False) -> set[type]:
         """Return the modules' classes. The caller unbinds if this raises."""
@@ -55,19 +55,21 @@ class Binding:
         modules: list[Any] = [root]
         self.modules, claimed = modules, self.claimed
         # This loop is most of what a context costs. `Module.__setattr__` is 25 times slower.
-        for attributes in map(vars, modules):
-            if "extra_context" in attributes and not self._may_take(attributes, context, any_thread):
+        for module in modules:
+            attributes = module.__dict__
+            if "extra_context" in attributes and not self._may_take(module, context, any_thread):
                 continue
             claimed.append(attributes)
             attributes["extra_context"] = context
             try:
                 children = attributes["_modules"]
             except KeyError:  # a subclass of ScriptModule
-                children = self._module_with(attributes)._modules
+                children = module._modules
             if children:
                 if "extra_context" in children and children[ATTRIBUTE] is not None:
-                    raise occupied(root, self._module_with(attributes), children[ATTRIBUTE])
-                modules += [child for child in children.values() if child is not None]
+                    raise occupied(root, module, children[ATTRIBUTE])
+                found = children.values()
+                modules += [m for m in found if m is not None] if None in found else found
         classes = set(map(type, modules))
         for cls in classes:
             occupant = getattr(cls, ATTRIBUTE, None)
@@ -75,28 +77,29 @@ class Binding:
                 raise occupied(root, next(m for m in modules if type(m) is cls), occupant)
         return classes
 
-    def _module_with(self, attributes: dict[str, Any]) -> nn.Module:
-        return next(module for module in self.modules if vars(module) is attributes)
-
-    def _may_take(self, attributes: dict[str, Any], context: Any, any_thread: bool) -> bool:
-        occupant = attributes[ATTRIBUTE]
+    def _may_take(self, module: nn.Module, context: Any, any_thread: bool) -> bool:
+        occupant = vars(module)[ATTRIBUTE]
         if occupant is context:  # a module with two names
             return False
         if occupant is not None and not is_stale(occupant):
             other = getattr(occupant, "_binding", None)
             coverable = isinstance(other, Binding) and (any_thread or other.thread is self.thread)
             if not (self.shadow and coverable):
-                raise occupied(self.modules[0], self._module_with(attributes), occupant)
-            self.covered.append((attributes, occupant))
+                raise occupied(self.modules[0], module, occupant)
+            self.covered.append((module, occupant))
         return True
 
     def unbind(self) -> None:
         """Safe to call again, and after a `bind` that stopped halfway."""
-        for attributes in self.claimed:
-            attributes.pop("extra_context", None)
-        for attributes, occupant in self.covered:
+        try:
+            for attributes in self.claimed:
+                del attributes["extra_context"]
+        except KeyError:  # it has been removed from some already
+            for attributes in self.claimed:
+                attributes.pop(ATTRIBUTE, None)
+        for module, occupant in self.covered:
             if occupant.active:
-                attributes[ATTRIBUTE] = occupant
+                vars(module)[ATTRIBUTE] = occupant
         self.modules, self.claimed, self.covered = [], [], []
 
     def bind_traced(self, root: nn.Module, context: Any) -> None:

@@ -20,7 +20,6 @@ from .context import ExtraContext, get_context
 from .null_context import NullContext
 
 
-
 @keep_through_dead_code_elimination
 @never_a_frame
 def context_call(module: Any, path: str, method: str, /, *args: Any, **kwargs: Any) -> Any:

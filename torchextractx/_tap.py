@@ -16,7 +16,14 @@ from ._handle import Handle
 from ._paths import walk, wrapped_module
 from ._record import is_recomputation
 from ._symbolic import SymbolicContext
-from ._torch_internals import CHECKPOINTS_VISIBLE, TORCH_VERSION, fx_tracer, is_make_fx, is_dynamo_compiling, recomputing
+from ._torch_internals import (
+    CHECKPOINTS_VISIBLE,
+    TORCH_VERSION,
+    fx_tracer,
+    is_dynamo_compiling,
+    is_make_fx,
+    recomputing,
+)
 from .context import ExtraContext, get_context
 
 Selector: TypeAlias = str | type | Callable[[nn.Module], bool]
