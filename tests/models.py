@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -9,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 import torchextractx as tx
 
 WIDTH = 6
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="gone from torch")
 
 
 class Layer(nn.Module):

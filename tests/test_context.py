@@ -12,7 +12,7 @@ import torch
 from torch import nn, tensor
 
 import torchextractx as tx
-from tests.models import Layer, Script, Stack, batch, is_unbound, plain
+from tests.models import Layer, Script, Stack, batch, is_unbound, needs_torchscript, plain
 
 
 def test_the_block_binds_and_releases():
@@ -131,6 +131,7 @@ def test_an_interrupt_at_any_line_of_entry_or_exit_lets_the_next_context_open():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@needs_torchscript
 def test_a_torchscript_child():
     model = nn.Sequential(torch.jit.script(nn.Sequential(nn.Linear(6, 6))), Layer())
     for _ in range(2):

@@ -13,7 +13,16 @@ from torch.func import functional_call, grad, jacrev, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchextractx as tx
-from tests.models import Script, Stack, batch, close, gradients, is_unbound, with_twin
+from tests.models import (
+    Script,
+    Stack,
+    batch,
+    close,
+    gradients,
+    is_unbound,
+    needs_torchscript,
+    with_twin,
+)
 from tests_compile.test_ops import all_kinds, calls
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -113,13 +122,21 @@ def test_plain_programs_run_without_the_package(tmp_path):
     torch.export.save(
         exported(tx.fx.strip_extras(torch.fx.symbolic_trace(model)), False), tmp_path / "2.pt2"
     )
-    torch.jit.trace(model.eval(), x).save(tmp_path / "jit.pt")
     program = """
 sys.modules["torchextractx"] = None
-modules = [torch.export.load(f"{i}.pt2").module() for i in range(3)] + [torch.jit.load("jit.pt")]
+modules = [torch.export.load(f"{i}.pt2").module() for i in range(3)]
 torch.save([module(x) for module in modules], "result.pt")
 """
-    close(run_elsewhere(tmp_path, program), [model.terms(x)[0]] * 4)
+    close(run_elsewhere(tmp_path, program), [model.terms(x)[0]] * 3)
+
+
+@needs_torchscript
+def test_a_jit_trace_is_a_plain_program():
+    model, x = Stack(), batch()
+    traced = torch.jit.trace(model, batch(), check_trace=False)
+    kinds = {node.kind() for node in traced.inlined_graph.nodes()}
+    assert kinds <= {"aten::linear", "aten::tanh", "aten::add", "prim::GetAttr", "prim::Constant"}
+    close(traced(x), model.terms(x)[0])
 
 
 @pytest.mark.parametrize("strict", [False, True])

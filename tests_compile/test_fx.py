@@ -8,7 +8,17 @@ from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchextractx as tx
-from tests.models import Script, Stack, batch, check_step, close, gradients, plain, with_twin
+from tests.models import (
+    Script,
+    Stack,
+    batch,
+    check_step,
+    close,
+    gradients,
+    needs_torchscript,
+    plain,
+    with_twin,
+)
 from tests.test_tap import check_tapped_step, energy, foreign_model
 from tests_compile.test_ops import all_kinds, calls
 
@@ -142,7 +152,9 @@ TRACERS = {
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
-@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize(
+    "tracer", [pytest.param(name, marks=[needs_torchscript] * (name == "jit")) for name in TRACERS]
+)
 def test_tracing_leaves_nothing_in_a_live_context(tracer):
     def body(self, x):
         self.extra_context.add_loss("direct", x.sum())

@@ -91,6 +91,9 @@ def test_a_graph_break_among_the_arguments(compiler):
         compiled(batch(requires_grad=True))
         assert list(ctx.get_losses(by_module=True)) == [f"layers.{i}/aux" for i in range(12)]
     assert compiler.count == 2
+    tx.configure_null_context_behavior("silent")
+    compiled(batch(requires_grad=True))
+    assert compiler.count == 4
 
 
 @pytest.mark.parametrize("reentrant", [None, False])

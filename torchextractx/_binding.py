@@ -74,7 +74,7 @@ class Binding:
         for cls in classes:
             occupant = getattr(cls, ATTRIBUTE, None)
             if occupant is not None:
-                raise occupied(root, next(m for m in modules if type(m) is cls), occupant)
+                raise occupied(root, modules[list(map(type, modules)).index(cls)], occupant)
         return classes
 
     def _may_take(self, module: nn.Module, context: Any, any_thread: bool) -> bool:

@@ -124,11 +124,12 @@ def as_tensor(value: Any) -> Tensor:
         return value if mesh_of(value) is None else value.full_tensor()  # type: ignore[attr-defined]
     if isinstance(value, bool):
         return torch.full((), value)
-    # Dynamo keeps a changing number symbolic through arithmetic, but not through a constructor.
-    if isinstance(value, (int, torch.SymInt)):
-        return torch.zeros((), dtype=torch.int64) + value
-    if isinstance(value, (float, torch.SymFloat)):
-        return torch.zeros(()) + cast(float, value)
+    if isinstance(value, NUMBERS):
+        dtype = torch.int64 if isinstance(value, (int, torch.SymInt)) else torch.get_default_dtype()
+        if not is_dynamo_compiling() and type(value) in (int, float):
+            return torch.full((), value, dtype=dtype)  # type: ignore[arg-type]
+        # Dynamo keeps a changing number symbolic through arithmetic, but not through a constructor.
+        return torch.zeros((), dtype=dtype) + cast(float, value)
     return torch.as_tensor(value.copy() if hasattr(value, "dtype") else float(value))
 
 

@@ -6,6 +6,7 @@ runs on it once the graph has finished. A context made inside the graph is writt
 
 from __future__ import annotations
 
+import functools
 import sys
 import types
 from collections.abc import Callable
@@ -92,6 +93,14 @@ def internals() -> Any:
 def run_eagerly(reason: str) -> None:
     """Break the graph, so that the user's call runs eagerly; `fullgraph=True` shows `reason`."""
     internals().graph_break(msg=reason)
+
+
+class OneMethod:
+    """Has `target`'s method `name` as a partial. If the call's arguments break the graph, Dynamo
+    can carry that across the break, but not a method of an object that the graph has made."""
+
+    def __init__(self, target: object, name: str) -> None:
+        setattr(self, name, functools.partial(getattr(type(target), name), target))
 
 
 def _post(dynamo: Any, function: Callable[..., object], args: tuple[Any, ...]) -> None:

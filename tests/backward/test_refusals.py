@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchextractx as tx
+from tests.models import needs_torchscript
 from torchextractx.backward import BatchGrad, Variance, extend, extensions
 
 from .oracle import Net, check, loop, sample_losses
@@ -134,6 +135,7 @@ def test_an_unbatched_input():
         backward(extend(nn.Linear(3, 3))(torch.randn(3)).sum())
 
 
+@needs_torchscript
 def test_bad_models_are_left_as_they_were():
     with pytest.raises(TypeError, match=r"needs an nn\.Module"):
         extend(torch.ones(1))

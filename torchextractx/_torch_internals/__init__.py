@@ -31,11 +31,16 @@ def _find(path: str, default: Any) -> Any:
 is_dynamo_compiling: Callable[[], bool] = _find(
     "compiler.is_dynamo_compiling", _find("_utils.is_compiling", None)
 )
-is_exporting: Callable[[], bool] = _find("compiler.is_exporting", lambda: False)
 graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
-fx_state: Any = fx._symbolic_trace  # its `_is_fx_tracing_flag` is read inline on hot paths
 
+# `FX_STATE[FX_RUNNING]` is true while any thread may be under an FX tracer. It is read inline.
+FX_STATE: dict[str, Any] = vars(fx._symbolic_trace)
+FX_RUNNING = "CURRENT_PATCHER" if "CURRENT_PATCHER" in FX_STATE else "_is_fx_tracing_flag"
+if FX_RUNNING not in FX_STATE:
+    FX_STATE = {FX_RUNNING: True}  # slower, since each call then searches the stack, but right
+
+_is_exporting = _find("compiler.is_exporting", lambda: False)
 _forward_ad_enabled = torch._C._is_fwd_grad_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
@@ -59,7 +64,7 @@ def ordinary() -> bool:
         and _forward_ad_enabled()
         and _top_saved_hooks(True) is None
         and not (_dispatch_modes() or _transforms_active() or _jit_tracing())
-        and not fx_state._is_fx_tracing_flag
+        and not FX_STATE[FX_RUNNING]
         and _PIPELINE_STAGE not in sys.modules
     )
 
@@ -179,9 +184,9 @@ def _reachable(node: Any) -> bool:
 
 def fx_tracer() -> fx.Tracer | None:
     """The FX tracer that this thread runs under."""
-    if fx_state._is_fx_tracing_flag:
+    if FX_STATE[FX_RUNNING]:
         for frame in _callers():
-            if frame.f_code.co_name == "trace" and frame.f_globals is vars(fx_state):
+            if frame.f_code.co_name == "trace" and frame.f_globals is vars(fx._symbolic_trace):
                 return frame.f_locals["self"]
     return None
 
@@ -203,6 +208,12 @@ def current_trace() -> object | None:
         if type(mode).__name__ in ("FakeTensorMode", "FunctionalTensorMode"):
             return mode
     return None
+
+
+@constant_to_dynamo
+def is_exporting() -> bool:
+    """Torch 2.11 traces its own function of this name as True, in any compilation."""
+    return _is_exporting()
 
 
 def transform_level() -> int:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from torch._dynamo import graph_break as graph_break
 from torch._dynamo.bytecode_transformation import create_call_function, create_instruction
+from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.source import AttrSource, GetItemSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 from torch._dynamo.variables.misc import CellVariable, DeletedVariable
@@ -35,6 +37,19 @@ _TRACKED = (
 )
 _REGION = "torch.ops.higher_order.invoke_subgraph"
 _CARRIERS = ("torch.utils.checkpoint.checkpoint", _REGION)
+
+# What this folder reads from the translator. Looking now turns a missing one into graph breaks.
+attrgetter(
+    *("parent", "instructions", "instruction_pointer", "symbolic_locals", "f_code", "lineno"),
+    *("output.root_tracer", "output.create_proxy", "output.guards.inner"),
+    *(f"output.current_tracer.{name}" for name in ("parent", "description", _TRACKED)),
+    "output.current_tracer.traced_with_externally_visible_side_effects",
+    "output.side_effects.store_attr_mutations",
+    "output.side_effects.has_pending_mutation_of_attr",
+    "output.side_effects.load_cell",
+)(InstructionTranslator.current_tx())
+attrgetter("add_push_null", "load_import_from", "extend_output")(PyCodegen)
+attrgetter("is_tensor", "is_constant_none", "build")(VariableTracker)
 
 
 def _while_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -186,12 +201,13 @@ def call_now(translator: Any, function: Any, subject: Any, *constants: Any) -> N
 
 
 @_while_tracing
-def is_chained(translator: Any) -> bool:
-    """The traced twin of `_attribution.is_chained`; called by `get_context`."""
+def chained_method(translator: Any) -> str | None:
+    """The traced twin of `_attribution.is_chained`, giving the name; called by `get_context`."""
     caller = translator.parent.parent
     later = () if caller is None else caller.instructions[caller.instruction_pointer :]
     steps = (step for step in later if step.opname not in ("EXTENDED_ARG", "NOP"))
-    return any(looks_up_add_method(step) for step in itertools.islice(steps, 1))
+    step = next(steps, None)
+    return step.argval if step is not None and looks_up_add_method(step) else None
 
 
 @_while_tracing
