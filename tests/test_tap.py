@@ -145,3 +145,19 @@ def test_a_function_that_returns_no_tensor_is_named():
     tx.tap(model, "1", outputs={"h": lambda m, args, y: (y,)})
     with pytest.raises(TypeError, match=r"'h'.*not tuple.*'1'"), tx.ExtraContext(model):
         model(batch())
+
+
+def test_a_tapped_root_under_accelerates_mixed_precision():
+    accelerate = pytest.importorskip("accelerate")
+    model, x = Block(), batch()
+    handle = tx.tap(model, "", metrics={"e": energy})
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+    try:
+        with tx.ExtraContext(accelerator.prepare(model)) as ctx:
+            y = model(x)
+            accelerator.unwrap_model(model, keep_fp32_wrapper=False)(x)
+            handle.remove()
+            model(x)
+            close(ctx.get_metrics("sum")["e"], 2 * y.square().mean(), rtol=0.02)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)

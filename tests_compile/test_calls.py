@@ -1,6 +1,7 @@
 """Each call on a context, under `fullgraph=True`."""
 
 import dataclasses
+import inspect
 import threading
 
 import numpy as np
@@ -144,6 +145,61 @@ def test_a_record_is_a_copy_of_an_input_or_an_output(inductor):
         inductor(model)(x).zero_()
         x.zero_()
         assert plain(ctx.get_outputs()) == {"x": [[-1, 1]], "y": [[-2, 2]], "before": [[-2]]}
+
+
+def test_stacked_terms_mix_with_eager_ones_in_a_long_loop(compiler):
+    model, inputs = Stack(4), [batch() for _ in range(90)]
+    results = []
+    for call in (compiler(model), model):
+        with tx.ExtraContext(model) as ctx, torch.inference_mode():
+            for x in inputs:
+                call(x)
+                tx.add_metric(model.layers[0], "size", x.mean(), weight=2)
+            results.append((ctx.losses, ctx.get_metrics(), ctx.get_metrics(by_module=True)))
+    close(*results)
+    outputs = next(node for node in compiler.graphs[0].graph.nodes if node.op == "output")
+    assert len(outputs.args[0]) == 3
+
+
+def test_terms_recorded_with_and_without_gradients(compiler):
+    def twice(x):
+        with torch.no_grad():
+            model(x)
+        return model(x)
+
+    model = Stack(3)
+    with tx.ExtraContext(model) as ctx:
+        compiler(twice)(batch())
+        assert [term.requires_grad for term in ctx.losses["aux"]] == [False] * 3 + [True] * 3
+
+
+def test_the_users_guards_on_torch_stay(compiler, monkeypatch):
+    def body(self, x):
+        tx.add_metric(self, "first", 1.0)
+        return x * torch.users_setting
+
+    model = Script(body)
+    with tx.ExtraContext(model):
+        for setting in (2, 3):
+            monkeypatch.setattr(torch, "users_setting", setting, raising=False)
+            assert compiler(model)(tensor(1)) == setting
+
+
+def test_a_region_that_is_reused_by_hash_is_refused(compiler):
+    if "reuse_hash_fn" not in inspect.signature(torch.compiler.nested_compile_region).parameters:
+        pytest.skip("needs a newer torch")
+
+    @torch.compiler.nested_compile_region(reuse_hash_fn=lambda self, x: 0)
+    def body(self, x):
+        tx.add_metric(self, "m", x.sum())
+        return x + 1
+
+    model = blocks(body, 2)
+    with (
+        pytest.raises(Exception, match=r"add_metric\('m'\).*reuse_hash_fn"),
+        tx.ExtraContext(model),
+    ):
+        compiler(model)(batch())
 
 
 def test_many_terms_in_one_graph():

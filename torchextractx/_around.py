@@ -29,6 +29,8 @@ class Around:
         self.injector: Any = None
 
     def tapped(self, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self, Around):
+            self = _rebound(self)
         module = self.module
         if self.base is None:
             output = type(module).forward(module, *args, **kwargs)
@@ -39,6 +41,8 @@ class Around:
         return output
 
     def injected(self, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self, Around):
+            self = _rebound(self)
         if self.injector is None:
             return self.tapped(*args, **kwargs)
         if is_dynamo_compiling():
@@ -76,6 +80,12 @@ class Around:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return blank_around, (self.module_class,), vars(self)
+
+
+def _rebound(module: nn.Module) -> Around:
+    """Accelerate wraps a forward by binding its `__func__` to the module."""
+    stand = getattr(vars(module).get(REPLICATE_METHOD), "__self__", None)
+    return Around(module, None) if stand is None else stand
 
 
 def around(module: nn.Module) -> Around:

@@ -11,7 +11,7 @@ from . import _symbolic
 from ._around import records_inside
 from ._extras import Extras
 from ._paths import unwrapped
-from ._signature import like_forward_of
+from ._signature import like_forward_of, name_parameters_for_fx
 from ._torch_internals import is_dynamo_compiling, never_a_frame
 from .context import ExtraContext, get_context
 from .fx import _lift
@@ -83,5 +83,5 @@ with_extras.__module__ = "torchextractx"  # pickles hold this name
 
 @functools.lru_cache(maxsize=256)
 def _class_for(model_class: type[nn.Module]) -> type[WithExtras]:
-    members = {"forward": like_forward_of(model_class, WithExtras.forward), "__module__": __name__}
-    return type("WithExtras", (WithExtras,), members)
+    forward = name_parameters_for_fx(like_forward_of(model_class, WithExtras.forward))
+    return type("WithExtras", (WithExtras,), {"forward": forward, "__module__": __name__})

@@ -14,7 +14,13 @@ from torch import Tensor, nn
 
 from ._paths import module_paths, walk, wrapped_module
 from ._torch_internals import is_dynamo_compiling
-from ._torch_internals.tracebacks import Arguments, is_compiled_call, module_call, traced_lines
+from ._torch_internals.tracebacks import (
+    Arguments,
+    TracedTensor,
+    is_compiled_call,
+    module_call,
+    traced_lines,
+)
 
 _MOST_LISTED = 8
 
@@ -160,7 +166,7 @@ def _tensors_in(arguments: Arguments) -> Iterator[str]:
 
 
 def _describe_tensors(name: str, value: Any, depth: int) -> Iterator[str]:
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | TracedTensor):
         shape = "nested" if value.is_nested else tuple(value.shape)
         yield f"{name}: {shape} {value.dtype} on {value.device}"
     elif depth and isinstance(value, Mapping | list | tuple):

@@ -150,6 +150,12 @@ def deliver(context: ExtraContext, kind: str, name: str, term: Term) -> None:
         if isinstance(tensor, Tensor) and "vmap" in internals.transforms_of(tensor, level):
             where = recorded_in([collector.path_of(term.owner)])
             raise RuntimeError(cannot_carry(f"add_{kind}({name!r})", "vmap") + where)
+    unseeded = kind == "loss" and term.value.requires_grad and not context._inner
+    if unseeded and internals.in_early_pipeline_stage():
+        warn(
+            f"The loss {name!r} gets no gradient in a pipeline stage before the last. Call "
+            f"inject_losses on the stage's module.{recorded_in([collector.path_of(term.owner)])}"
+        )
     if internals.maybe_checkpointed():
         prepare_replays(context)
         if kind != "metric" and not term.value.requires_grad:

@@ -232,7 +232,7 @@ def condense(parts: Sequence[Part], owner_of: Callable[[Any], Any]) -> list[Fold
     for part in one_by_one(parts):
         owner, value = owner_of(part.owner), part.value
         dtype = part.dtype if isinstance(part, Fold) else value.dtype
-        key = (owner_key(owner), part.op, value.shape, dtype, value.device, id(part.mesh))
+        key = (owner_key(owner), part.op, value.shape, dtype, value.device, part.mesh)
         groups.setdefault(key, []).append(part)
     return [Fold(group, group[0].op, owner_of(group[0].owner)) for group in groups.values()]
 

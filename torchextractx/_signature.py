@@ -23,12 +23,18 @@ def like_forward_of(cls: type[nn.Module], template: Any) -> Callable[..., Any]:
     if isinstance(original, types.FunctionType):
         signature = inspect.signature(original)
         copy.__signature__ = signature.replace(return_annotation=inspect.Signature.empty)
-        copy.__wrapped__ = _positional_stub(copy.__signature__)
     return copy
 
 
+def name_parameters_for_fx(function: Any) -> Callable[..., Any]:
+    """FX reads a root's parameters from the code of the innermost wrapped function."""
+    signature = getattr(function, "__signature__", None)
+    if signature is not None:
+        function.__wrapped__ = _positional_stub(signature)
+    return function
+
+
 def _positional_stub(signature: inspect.Signature) -> Callable[..., Any]:
-    """FX reads the parameters from the code of the innermost wrapped function."""
     names = tuple(name for name, item in signature.parameters.items() if item.kind in _POSITIONAL)
     code = (lambda: None).__code__.replace(
         co_varnames=names, co_argcount=len(names), co_nlocals=len(names)

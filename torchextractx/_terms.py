@@ -19,7 +19,7 @@ NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat)
 class Term:
     """`owner` is the recording module, a `(module, subpath)` pair, a path, or None if unknown.
 
-    `mesh` is the device mesh whose ranks all hold this value, if it came from a DTensor.
+    `mesh` lists the ranks that all hold this value, if it came from a DTensor.
     """
 
     __slots__ = ("mesh", "op", "owner", "value", "weight")
@@ -121,7 +121,7 @@ def is_numeric(value: Any) -> bool:
 def as_tensor(value: Any) -> Tensor:
     """A plain tensor for any checked value. A DTensor gives its global value."""
     if isinstance(value, Tensor):
-        return value if mesh_of(value) is None else value.full_tensor()  # type: ignore[attr-defined]
+        return value.full_tensor() if is_dtensor(value) else value  # type: ignore[attr-defined]
     if isinstance(value, bool):
         return torch.full((), value)
     if isinstance(value, NUMBERS):
@@ -133,9 +133,12 @@ def as_tensor(value: Any) -> Tensor:
     return torch.as_tensor(value.copy() if hasattr(value, "dtype") else float(value))
 
 
-def mesh_of(value: Any) -> Any:
-    is_subclass = isinstance(value, Tensor) and type(value) is not Tensor
-    return getattr(value, "device_mesh", None) if is_subclass else None
+def is_dtensor(value: Any) -> bool:
+    return isinstance(value, Tensor) and type(value) is not Tensor and hasattr(value, "device_mesh")
+
+
+def mesh_of(value: Any) -> tuple[int, ...] | None:
+    return tuple(value.device_mesh.mesh.flatten().tolist()) if is_dtensor(value) else None
 
 
 def held_weight(weight: Any) -> Any:

@@ -22,7 +22,7 @@ from ._paths import module_paths
 from ._record import cannot_carry, deliver_compiled, deliver_hook, deliver_log, warn_of_number
 from ._reduce import Part, PathOf
 from ._shared import SharedState
-from ._terms import Term, as_tensor, check_call, held_value, held_weight, mesh_of
+from ._terms import Term, as_tensor, check_call, held_value, held_weight, is_dtensor
 from ._torch_internals import (
     TORCH_VERSION,
     constant_to_dynamo,
@@ -155,7 +155,8 @@ def record(
         return
     if kind == "loss" and not isinstance(value, Tensor):
         defer(None, warn_of_number, name, value, dynamo.user_site())
-    tensor, mesh = marked(kind, name, value, op, weight), mesh_of(value)
+    tensor = marked(kind, name, value, op, weight)
+    mesh = dynamo.traced_mesh_of(value) if is_dtensor(value) else None
     if weight is not None:
         op, weight = "mean", held_weight(weight)
     else:  # a literal None is cheaper at run time than one loaded from a function's defaults

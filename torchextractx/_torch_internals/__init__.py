@@ -293,6 +293,14 @@ def inferring_pipeline_shapes() -> bool:
     )
 
 
+def in_early_pipeline_stage() -> bool:
+    """Whether a schedule is running the forward of a stage that has no loss function."""
+    return _PIPELINE_STAGE in sys.modules and any(
+        frame.f_code.co_name == "forward_one_chunk" and not frame.f_locals["self"].is_last
+        for frame in _callers()
+    )
+
+
 def running_ddp() -> DistributedDataParallel | None:
     """The DDP wrapper whose forward is running."""
     return DistributedDataParallel._active_ddp_module
@@ -321,7 +329,8 @@ def is_fsdp_class(cls: type) -> bool:
 
 
 def is_fsdp_hook(hook: object) -> bool:
-    return "fsdp" in (getattr(hook, "__module__", None) or "").split(".")
+    home = getattr(hook, "__module__", None) or ""
+    return home.startswith("torch.distributed.") and "fsdp" in home
 
 
 # The method by which `nn.DataParallel` has a module make a shallow copy of itself.

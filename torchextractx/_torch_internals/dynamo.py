@@ -20,6 +20,7 @@ from torch._guards import GuardSource, TracingContext
 
 from .. import _outbox
 from .._attribution import asking_parameter, is_override, looks_up_add_method
+from .._terms import mesh_of
 from .._warn import is_ours
 from . import _callers, transform_level, transforms_of
 from .tuning import drop_own_guards, stack_runs
@@ -192,6 +193,11 @@ def input_from(translator: Any, owner: Any, name: Any, key: Any) -> VariableTrac
     is_local = owner.source.guard_source.is_local()
     vars(source)["guard_source"] = GuardSource.LOCAL if is_local else GuardSource.GLOBAL
     return VariableTracker.build(translator, getattr(owner.value, name)[key], source)
+
+
+@_while_tracing
+def traced_mesh_of(translator: Any, value: Any) -> tuple[int, ...] | None:
+    return mesh_of(value.as_proxy().node.meta["example_value"])
 
 
 @_while_tracing

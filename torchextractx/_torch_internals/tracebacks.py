@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.nn.modules import module as _module
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class TracedTensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+    device: Any
+    is_nested: bool = False
 
 
 def module_call(frame: FrameType) -> tuple[nn.Module, Arguments] | None:
@@ -28,13 +35,22 @@ def module_call(frame: FrameType) -> tuple[nn.Module, Arguments] | None:
 
 def _example(variable: Any) -> Any:
     """The fake tensors for which one of Dynamo's variables stands."""
-    state = vars(variable)
-    if "_cache" in state:  # a lazy variable
-        cache = state["_cache"]
+
+    def field(name: str) -> Any:
+        """Bypasses `__getattr__`, which would make a lazy variable trace its value."""
+        try:
+            return object.__getattribute__(variable, name)
+        except AttributeError:
+            return None
+
+    if (cache := field("_cache")) is not None:
         return cache.value if cache.vt is None else _example(cache.vt)
-    if isinstance(state.get("items"), list):
-        return [_example(item) for item in state["items"]]
-    return state["proxy"].node.meta.get("example_value") if "proxy" in state else None
+    if isinstance(items := field("items"), list):
+        return [_example(item) for item in items]
+    example = None if (proxy := field("proxy")) is None else proxy.node.meta.get("example_value")
+    if example is None and field("_size") is not None:  # later releases clear it after a failure
+        return TracedTensor(field("_size"), field("dtype"), field("device"))
+    return example
 
 
 def traced_lines(error: BaseException) -> list[tuple[str, int]]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import sys
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from .._record import deliver_compiled
 
 MOST_STACKED_ELEMENTS = 1024  # stacking copies, which only small terms repay
 
-_OWN_SOURCE = re.compile(r"G\['__import_torchextractx_dot_|.*\['add_(loss|metric|output)'\]")
+_OWN_GLOBAL = re.compile(r"G\['__import_(torchextractx\w*)'\]([.\w]*)")
 
 
 def drop_own_guards(graph: Any) -> None:
@@ -21,8 +23,24 @@ def drop_own_guards(graph: Any) -> None:
     triples the guards of a small block. Traced code reads no global of ours that can change."""
     for guard in list(graph.guards):
         alias = getattr(guard.create_fn, "keywords", {}).get("source_b")
-        if _OWN_SOURCE.match(guard.name) or (alias is not None and _OWN_SOURCE.match(alias.name)):
+        if _is_ours(guard.name) or (alias is not None and _is_ours(alias.name)):
             graph.guards.inner.discard(guard)
+
+
+def _is_ours(source: str) -> bool:
+    """Not what lies in a module or class that we import: the user's code may reach it through our
+    name, if we were the first in the graph to use it."""
+    match = _OWN_GLOBAL.match(source)
+    if match is None:
+        return False
+    holder: Any = sys.modules.get(match[1].replace("_dot_", "."))
+    for name in match[2].split(".")[1:-1]:
+        holder = getattr(holder, name, None)
+        if isinstance(holder, ModuleType | type):
+            home = holder.__module__ if isinstance(holder, type) else holder.__name__
+            if not home.startswith("torchextractx"):
+                return False
+    return True
 
 
 def stack_runs(translator: Any, calls: Any) -> None:
