@@ -7,6 +7,7 @@ import argparse
 import compileall
 import os
 import platform
+import shutil
 import statistics
 import subprocess
 import sys
@@ -135,11 +136,13 @@ def in_new_process(program, **environment):
     return [float(word) for word in output.split()]
 
 
-COLD_COMPILE = """
+START_COMPILER = """
 import time, torch, contenders
+torch.compile(lambda x: x.sin().sum())(torch.ones(64, requires_grad=True)).backward()
+"""
+FIRST_STEP = """
 torch.set_num_threads({threads})
 torch._dynamo.config.recompile_limit = 64
-torch.compile(lambda x: x.sin().sum())(torch.ones(64, requires_grad=True)).backward()
 step, _ = contenders.make_step({name!r}, "small", {mode!r}, {device!r})
 start = time.perf_counter()
 step()
@@ -148,15 +151,19 @@ print(time.perf_counter() - start)
 
 
 def compile_time(options):
-    """The first step, with empty caches, after a trivial function has started the compiler."""
-    for mode in [mode for mode in options.modes if mode != "eager"]:
-        times = {name: [] for name in CONTENDERS}
-        for _ in range(options.rounds):
-            for name, samples in times.items():
-                program = COLD_COMPILE.format(name=name, mode=mode, **vars(options))
-                with tempfile.TemporaryDirectory() as cache:
-                    samples += in_new_process(program, TORCHINDUCTOR_CACHE_DIR=cache)
-        report(f"cold compile, {mode}", times, BY_HAND, "s")
+    """The first step, in a new process whose caches hold only a trivial function."""
+    with tempfile.TemporaryDirectory() as folder:
+        cache, started = os.path.join(folder, "cache"), os.path.join(folder, "started")
+        in_new_process(START_COMPILER, TORCHINDUCTOR_CACHE_DIR=cache)
+        os.rename(cache, started)
+        for mode in [mode for mode in options.modes if mode != "eager"]:
+            times = {name: [] for name in CONTENDERS}
+            for name in CONTENDERS * options.rounds:
+                shutil.copytree(started, cache)
+                program = START_COMPILER + FIRST_STEP.format(name=name, mode=mode, **vars(options))
+                times[name] += in_new_process(program, TORCHINDUCTOR_CACHE_DIR=cache)
+                shutil.rmtree(cache)
+            report(f"cold compile, {mode}", times, BY_HAND, "s")
 
 
 IMPORT = """
