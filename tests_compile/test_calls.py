@@ -215,7 +215,7 @@ def test_many_terms_in_one_graph():
 
 def test_threads_running_one_graph(compiler):
     model = blocks(lambda self, x: tx.add_metric(self, "n", x + 0, "sum"), 3)
-    compiler.each(model)
+    compiler.each(model, fullgraph=False)  # torch 2.13's check of it races between threads
     start = threading.Barrier(3)
 
     def work(index):
@@ -227,6 +227,7 @@ def test_threads_running_one_graph(compiler):
         model[0](tensor(0))
         run_threads(*[lambda index=index: work(index) for index in range(3)])
         assert plain(ctx.get_metrics(by_module=True)) == {"0/n": 300, "1/n": 600, "2/n": 900}
+    assert compiler.count == 1 and "torchextractx.add_metric" in compiler.graphs[0].code
 
 
 @pytest.mark.parametrize("gradients_on", [True, False])

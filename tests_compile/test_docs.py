@@ -19,14 +19,14 @@ def python_in(page):
 
 # The frameworks give advice of their own, about data loaders and the like.
 @pytest.mark.filterwarnings("ignore::UserWarning:(lightning|transformers|torch)")
-@pytest.mark.parametrize("page", filter(python_in, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*filter(python_in, PAGES)], ids=lambda page: page.stem)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     code = python_in(page)
     for framework in set(re.findall(r"^(?:import|from) (lightning|transformers)", code, re.M)):
         pytest.importorskip(framework)
     monkeypatch.chdir(tmp_path)
     Path("page.py").write_text(code)
-    runpy.run_path("page.py", run_name=page.stem)
+    runpy.run_path("page.py", run_name="page")
 
 
 @each_page
