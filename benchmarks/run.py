@@ -5,6 +5,7 @@ python benchmarks/run.py [steps calls scaling memory compile import] [--seconds 
 
 import argparse
 import compileall
+import gc
 import os
 import platform
 import shutil
@@ -17,7 +18,7 @@ import warnings
 
 import torch
 from contenders import BY_HAND, MODES, OURS, PUBLISHED, SIZES, library, make_step
-from timing import interleave, ratio
+from timing import interleave, keep_freed_memory, ratio
 from torch import nn
 
 CONTENDERS = (BY_HAND, OURS, PUBLISHED)
@@ -103,7 +104,9 @@ def scaling(options):
         return block
 
     for label, make in {"modules": lambda n: entering(n)[OURS], "terms": terms}.items():
+        gc.disable()  # a full collection walks all of torch, and only the larger run would meet one
         times = interleave({"1,000": make(1000), "10,000": make(10_000)}, options.seconds / 4)
+        gc.enable()
         report(f"scaling in {label}", times, "1,000")
 
 
@@ -205,6 +208,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.figures) - set(FIGURES):
         parser.error(f"unknown figures: {', '.join(unknown)}")
+    keep_freed_memory()
     torch.set_num_threads(options.threads)
     torch._dynamo.config.recompile_limit = 64  # 0.2.0 compiles each block anew
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {options.device}")

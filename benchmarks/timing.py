@@ -1,9 +1,20 @@
 """Interleaved timing, so that a slow spell of the machine falls on all contenders alike."""
 
+import ctypes
+import platform
 import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
+
+
+def keep_freed_memory() -> None:
+    """Glibc returns freed tensors to the system, and the page faults that follow vary a step's
+    time by several percent."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 1 << 30)
+        libc.mallopt(mmap_threshold, 1 << 25)
 
 
 def interleave(

@@ -92,7 +92,7 @@ class Collector:
                         del self.series[kind][name]
                     raise
             series.output_op = op
-        elif term.value.requires_grad:
+        elif kind == "loss" and name not in self.differentiable and term.value.requires_grad:
             self.differentiable[name] = None
         series.terms.append(term)
         return series

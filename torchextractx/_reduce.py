@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._terms import Run, Term, one_by_one
+from ._torch_internals import is_dynamo_compiling
 
 REDUCE_OPS = ("sum", "mean", "max", "min")
 OUTPUT_OPS = ("stack", "cat", "list")
@@ -161,6 +162,13 @@ def check_shapes(kind: str, name: str, op: str, first: torch.Size, other: torch.
 
 def reduce_parts(kind: str, name: str, parts: Sequence[Part], op: str) -> Any:
     """Always new tensors, so that changing a result leaves the record alone."""
+    if kind != "output" and not is_dynamo_compiling():
+        values = [part.value for part in parts if type(part) is Term and part.weight is None]
+        if len(values) == len(parts):
+            try:
+                return _reduce_rows(torch.stack(values), op)
+            except RuntimeError:  # their shapes or devices differ, which is cheaper to find so
+                pass
     shapes = [p.value.shape[1:] if type(p) is Run else p.value.shape for p in parts]
     for shape in shapes:
         if op == "cat" or shape != shapes[0]:
@@ -173,7 +181,10 @@ def reduce_parts(kind: str, name: str, parts: Sequence[Part], op: str) -> Any:
     for part in parts:
         if isinstance(part, Fold) or part.weight is not None:
             return Fold(parts, op).result(op)
-    stacked = _rows(parts)
+    return _reduce_rows(_rows(parts), op)
+
+
+def _reduce_rows(stacked: Tensor, op: str) -> Tensor:
     if op == "sum":
         return stacked.sum(0)
     if op == "mean":

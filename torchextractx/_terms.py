@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from ._torch_internals import is_dynamo_compiling
 
@@ -153,7 +153,7 @@ def held_value(kind: str, value: Tensor, copy: Callable[[Tensor], Tensor] = Tens
     if value.requires_grad:
         if kind == "metric":
             value = value.detach()
-        elif not torch.is_grad_enabled() and not value.is_leaf:
+        elif not is_grad_enabled() and not value.is_leaf:
             with torch.enable_grad():  # computed with a graph, only recorded without
                 return held_value(kind, value, copy)
     value = copy(value)
