@@ -1,8 +1,11 @@
 """Values, gradients and compile counts of training steps, against the by-hand twin."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import torchextractx as tx
@@ -27,6 +30,23 @@ def test_inductor_blocks_share_a_graph_inside_eager_checkpoints(inductor, backwa
     for _ in range(2):
         check_step(model, twin, backward_inside=backward_inside)
     assert inductor.count == 1
+
+
+def test_stacked_terms_keep_their_own_gradients_and_share_kernels():
+    def backward_kernels(depth):
+        (model, twin), x = with_twin(Stack(depth)), batch(requires_grad=True)
+
+        def step(net, call):
+            with tx.ExtraContext(net) as ctx:
+                y = call(x)
+                (y.mean() + sum(i * term for i, term in enumerate(ctx.losses["aux"]))).backward()
+
+        _, (_, backward) = run_and_get_code(step, model, torch.compile(model, fullgraph=True))
+        step(twin, twin)
+        close(gradients(model), gradients(twin))
+        return len(set(re.findall(r'extern "C".*?\n}', backward, re.S)))
+
+    assert backward_kernels(8) == backward_kernels(5) > 0
 
 
 def test_dynamic_shapes(compiler):

@@ -12,6 +12,7 @@ from torch._dynamo.variables import ConstantVariable, TupleVariable
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from .._record import deliver_compiled
+from .stacking import stack_terms
 
 MOST_STACKED_ELEMENTS = 1024  # stacking copies, which only small terms repay
 
@@ -60,7 +61,7 @@ def stack_runs(translator: Any, calls: Any) -> None:
         run = [entries[index][1] for index in indices]
         if kind != "output" and len(run) > 2 and _are_alike(run):
             values = [args[4].as_proxy() for args in run]
-            stack = translator.output.create_proxy("call_function", torch.stack, (values,), {})
+            stack = translator.output.create_proxy("call_function", stack_terms, (values,), {})
             run[0][1] = TupleVariable([args[1] for args in run])
             run[0][4] = wrap_fx_proxy(translator, stack)
             run[0].append(ConstantVariable.create(True))
