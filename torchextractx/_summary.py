@@ -27,9 +27,10 @@ def summarize(collector: Collector) -> str:
 
 def _rows(collector: Collector, kind: str) -> Iterator[Sequence[str]]:
     for name, parts in collector.named_parts(kind).items():
+        one_of_each_op = list({part.op: part for part in parts}.values())
         for path, group in split_by_path(parts, collector.path_of).items():
             try:
-                op = resolve_op(kind, name, parts, DEFAULT_OPS[kind])
+                op = resolve_op(kind, name, one_of_each_op, DEFAULT_OPS[kind])
                 ((label, value),) = reduce_all(kind, {name: group}, op, lambda _: "", False).items()
                 shown = _show(value, kind)
             except ValueError as error:  # the table is what one prints to look for such a fault
