@@ -204,9 +204,8 @@ def _guard_lost_gradient(context: ExtraContext, kind: str, name: str, term: Term
     )
     if kind == "loss":
         raise RuntimeError(message)
-    if (
-        term.value.is_floating_point()
-    ):  # an output may be meant for display: object only to backward
+    # An output may be meant for display: object only to backward.
+    if term.value.is_floating_point():
         term.value.requires_grad_().register_hook(_refusal(message))
 
 

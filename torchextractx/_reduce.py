@@ -200,14 +200,19 @@ def split_by_path(parts: Sequence[Part], path_of: PathOf) -> dict[str, list[Part
     return groups
 
 
+def label_of(kind: str, name: str) -> str:
+    """The name as it is read: without the `[int]` that makes a metric an integer."""
+    return name.replace("[int]", "") if kind == "metric" and "[int]" in name else name
+
+
 def reduce_all(
     kind: str, named_parts: dict[str, list[Part]], default_op: str, path_of: PathOf, by_module: bool
 ) -> dict[str, Any]:
     """One result for each name, or for each name in each module."""
     results: dict[str, Any] = {}
     for name, parts in named_parts.items():
-        integer = kind == "metric" and "[int]" in name
-        label = name.replace("[int]", "") if integer else name
+        label = label_of(kind, name)
+        integer = label != name
         try:
             op = resolve_op(kind, name, parts, default_op)
             for path, group in (

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as _module
 from torch.utils import _pytree
 
+from .._paths import is_compiled_wrapper
+
 tree_flatten: Callable[..., Any] = _pytree.tree_flatten
 tree_unflatten: Callable[..., Any] = _pytree.tree_unflatten
 
@@ -37,7 +39,7 @@ def backward_keeps_graph() -> bool:
 
 def is_compiled(module: nn.Module) -> bool:
     return (
-        "_orig_mod" in module._modules
+        is_compiled_wrapper(module)
         or getattr(module, "_compiled_call_impl", None) is not None
         or isinstance(module, torch.jit.ScriptModule)
     )
