@@ -219,3 +219,24 @@ def test_autocast(compiler):
     with tx.ExtraContext(model) as ctx, torch.autocast("cpu", torch.bfloat16):
         compiler(model)(x)
         close(ctx.total_loss(), model.terms(x)[1].float(), rtol=0.03)
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="counted on torch 2.13")
+def test_the_guards_that_recording_adds_to_a_compiled_block():
+    """Each guard is checked before each run of each block."""
+
+    def guards(forward):
+        torch._dynamo.reset()
+        layer, found = Layer(), []
+
+        def keep_all(entries):
+            found.extend(entries)
+            return [True] * len(entries)
+
+        compiled = torch.compile(forward, backend="eager", options={"guard_filter_fn": keep_all})
+        with tx.ExtraContext(layer) as ctx:
+            compiled(layer, batch())
+            ctx.total_loss()
+        return len(found)
+
+    assert guards(Layer.forward) - guards(lambda layer, x: layer.terms(x)) == 29

@@ -1,0 +1,105 @@
+"""One of every kind of object that a user can pickle, and the user code that those objects name.
+
+Stored files refer to this module and to `tests.models` by name, so neither may move, and the
+classes and functions in them must stay.
+"""
+
+import pickle
+
+import torch
+from torch import nn
+
+import torchextractx as tx
+from tests.models import WIDTH, Stack
+from torchextractx import backward
+
+PUBLIC_FUNCTIONS = """
+    add_loss add_metric add_output configure_null_context_behavior detach_tensors
+    disable_keras_style_api enable_keras_style_api get_context get_data_from_batch_or_outputs
+    get_null_context_behavior inject_losses is_keras_style_api_enabled localize localized
+    localized_module locate_logging_mixins tap with_extras
+    ExtraContext Extras LocalizedException LoggingMixin NullContext
+    fx.lift_extras fx.strip_extras
+    backward.extend backward.extensions backward.CTX backward.BackpropExtension
+""".split()  # noqa: SIM905
+
+
+def energy(module, args, output):
+    return output.square().mean()
+
+
+class Logs(nn.Module, tx.LoggingMixin):
+    def forward(self, x):
+        self.log(x=x, scale=2)
+        return x.sin()
+
+
+class Counts(nn.Module):
+    def forward(self, x):
+        tx.add_metric(self, "rows", x.shape[0], "sum")
+        return x
+
+
+def public(name):
+    found = tx
+    for part in name.split("."):
+        found = getattr(found, part)
+    return found
+
+
+def copy_of(model):
+    twin = Stack(1)
+    twin.load_state_dict(model.state_dict())
+    return twin
+
+
+def every_kind():
+    from torchextractx._localize import Location
+    from torchextractx.integrations.lightning import ExtraContextCallback
+
+    model, x, layer = Stack(1), torch.randn(3, WIDTH), Logs()
+    tapped, injected = copy_of(model), copy_of(model)
+    encoder = nn.TransformerEncoderLayer(WIDTH, 2, 8, dropout=0, batch_first=True).eval()
+    tx.inject_losses(injected, {"aux": 0.5}, scale=2.0)
+    layer.activate_logging()
+    layer(torch.tensor([3.0, -5.0]))
+    traced = torch.fx.symbolic_trace(model)
+    extensions = ("BatchGrad", "BatchL2Grad", "SumGradSquared", "Variance", "GradStats")
+    return {
+        "x": x,
+        "model": model,
+        "tapped": tapped,
+        "tap handle": tx.tap(tapped, "*.mix", losses={"e": energy}),
+        "encoder": encoder,
+        "encoder handle": tx.tap(encoder, "linear2", metrics={"e": energy}),
+        "injected": injected,
+        "layer": layer,
+        "traced": traced,
+        "traced number": torch.fx.symbolic_trace(Counts()),
+        "lifted": tx.fx.lift_extras(traced),
+        "wrapped": tx.with_extras(model),
+        "extras": tx.with_extras(model)(x)[1],
+        "named": tx.localized_module(nn.Linear)(WIDTH, 2, name="head"),
+        "errors": [tx.LocalizedException("Exception in head"), Location("Raised in module 'a'")],
+        "extended": backward.extend(nn.Sequential(nn.Linear(WIDTH, 2))),
+        "extensions": [getattr(backward, name)() for name in extensions],
+        "null context": tx.NullContext(),
+        "callback": ExtraContextCallback({"aux": 0.5}),
+        "public": {name: public(name) for name in PUBLIC_FUNCTIONS},
+    }
+
+
+def our_names_in(file):
+    """Each `module.name` of the package that loading a file from `torch.save` imports."""
+    names = set()
+
+    class Listing(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.split(".")[0] == "torchextractx":
+                names.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    stand_in = type(pickle)("listing")
+    stand_in.Unpickler, stand_in.load = Listing, pickle.load
+    torch.load(file, pickle_module=stand_in, weights_only=False)
+    return sorted(names)
