@@ -54,7 +54,7 @@ def copy_of(model):
 
 
 def every_kind():
-    from torchextractx._localize import Location
+    from torchextractx._tracebacks.notes import Location
     from torchextractx.integrations.lightning import ExtraContextCallback
 
     model, x, layer = Stack(1), torch.randn(3, WIDTH), Logs()

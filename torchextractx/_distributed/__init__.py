@@ -1,1 +1,1 @@
-"""Right gradients and metrics across ranks."""
+"""Right gradients under DDP and FSDP, and metrics pooled over ranks."""

@@ -1,0 +1,1 @@
+"""Helpers for callbacks that handle batches and outputs. They need no context."""

@@ -1,0 +1,1 @@
+"""Recorded terms as return values, for `torch.export`, FX and `torch.func`."""

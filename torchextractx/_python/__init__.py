@@ -1,0 +1,1 @@
+"""Plain Python helpers: call sites, signatures, warnings, and undoing a change to an object."""

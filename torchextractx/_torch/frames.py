@@ -1,0 +1,60 @@
+"""Python frames: which of ours Dynamo compiles, and which ones are running."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from torchextractx._torch.version import find_in_torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+is_dynamo_compiling: Callable[[], bool] = find_in_torch(
+    "compiler.is_dynamo_compiling", find_in_torch("_utils.is_compiling", None)
+)
+
+
+def callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def inline_only(function: F, *, callees: bool = True) -> F:
+    """Dynamo may inline `function`, but never compiles it as a frame of its own.
+
+    Eager code between two graphs then calls it like any other eager code. With `callees`, the
+    same goes for all that it calls.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "_FrameExecStrategy"):
+        action = frames._FrameAction
+        strategy = frames._FrameExecStrategy(
+            action.SKIP, action.SKIP if callees else action.DEFAULT
+        )
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        frames.skip_code(function.__code__)
+    return function
+
+
+def constant_to_dynamo(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def opaque_to_dynamo(function: F) -> F:
+    """Make a call of `function` a graph break, without importing Dynamo."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return inline_only(function)
+
+
+def outputs_may_be_overwritten(value: Tensor) -> bool:
+    """Whether `value`, fresh from a compiled graph, may lie in a CUDA graph's static memory."""
+    return value.is_cuda and "torch._inductor.cudagraph_trees" in sys.modules

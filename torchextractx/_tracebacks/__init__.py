@@ -1,0 +1,1 @@
+"""Naming the module in which an exception arose."""
