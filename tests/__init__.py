@@ -1,0 +1,1 @@
+"""Tests of eager code, in folders that mirror the package."""

@@ -3,9 +3,9 @@
 from torch import nn
 
 import torchextractx as tx
+from tests.helpers.attach import energy
+from tests.helpers.threads import run_threads
 from tests.models import Stack, batch, close, gradients, with_twin
-from tests.test_context import run_threads
-from tests.test_tap import energy
 
 
 def replicate(model):

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import torchextractx as tx
+from tests.helpers.ranks import WORLD
 from tests.models import WIDTH, Layer, Stack, batch, close, with_twin
-from tests.ranks import WORLD
 
 
 class Penalised(Layer):

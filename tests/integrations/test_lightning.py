@@ -136,6 +136,7 @@ def test_gradient_checkpointing():
     check_entry(trainer.callback_metrics, means(joined(seen)))
 
 
+@pytest.mark.needs_torch(2, 11)
 @pytest.mark.parametrize("whole", [True, False], ids=["the module", "an inner model"])
 def test_compiled_once_without_breaks(backend, whole):
     def prepare(model):
@@ -149,6 +150,7 @@ def test_compiled_once_without_breaks(backend, whole):
     check_entry(trainer.callback_metrics, means(seen[-1]))
 
 
+@pytest.mark.needs_torch(2, 11)
 def test_a_compiled_step_logs_through_the_context(backend):
     class Logging(Model):
         def training_step(self, batch, batch_idx):
@@ -162,6 +164,7 @@ def test_a_compiled_step_logs_through_the_context(backend):
     check_entry(trainer.callback_metrics, means(seen[-1], ["main"]))
 
 
+@pytest.mark.needs_torch(2, 11)
 def test_a_compiled_module_is_compiled_once_more_for_validation(backend):
     class Quiet(Model):  # `self.log` does not compile
         def validation_step(self, batch, batch_idx):

@@ -177,6 +177,7 @@ def test_a_grad_scaler():
     assert check_train(Model(), prepare=prepare).accelerator.scaler.get_scale() == 256 * 2**3
 
 
+@pytest.mark.needs_torch(2, 11)
 def test_compiled_once_without_breaks(backend):
     def prepare(trainer):
         plugin = trainer.accelerator.state.dynamo_plugin

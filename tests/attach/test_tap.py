@@ -1,0 +1,126 @@
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import torchextractx as tx
+from tests.helpers.attach import Block, check_tapped_step, energy, foreign_model
+from tests.models import batch, close, gradients, with_twin
+
+
+@pytest.mark.parametrize(
+    "where", ["*.inner", nn.Linear, lambda m: hasattr(m, "bias"), ["0.*", nn.Linear, "1.inner"]]
+)
+def test_selectors(where):
+    model, twin = with_twin(foreign_model())
+    tx.tap(model, where, losses={"e": energy})
+    check_tapped_step(model, twin, model)
+
+
+@pytest.mark.parametrize("backward_inside", [True, False])
+def test_under_a_checkpoint(backward_inside):
+    model, twin = with_twin(foreign_model())
+    tx.tap(model, "*.inner", losses={"e": energy})
+
+    def call(x):
+        return checkpoint(model, x, use_reentrant=False)
+
+    check_tapped_step(model, twin, call, backward_inside=backward_inside)
+
+
+def test_metrics_outputs_and_a_module_with_two_names():
+    block, x = Block(), batch()
+    model = nn.ModuleDict({"first": block, "second": block})
+    tx.tap(model, "second", metrics={"e": energy}, outputs={"x": lambda m, args, y: args[0]})
+    with tx.ExtraContext(model) as ctx:
+        y = model["first"](x, gain=2.0)
+        close(ctx.get_metrics(), {"e": y.square().mean()})
+        close(ctx.get_outputs(), {"x": x[None]})
+
+
+def test_the_functions_do_not_run_without_a_context():
+    model = foreign_model()
+    tx.tap(model, Block, losses={"e": pytest.fail})
+    assert model(batch()).shape == (4, 6)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_removal_leaves_the_model_as_it_was(order):
+    model = foreign_model()
+    model[1].forward = own = model[1].forward
+    before = [dict(vars(module)) for module in model.modules()]
+    handles = [tx.tap(model, "*", metrics={name: energy}) for name in "ab"]
+    assert list(inspect.signature(model[0].forward).parameters) == ["x", "gain"]
+    handles[order[0]].remove()
+    with handles[order[1]], tx.ExtraContext(model) as ctx:
+        model(batch())
+        assert list(ctx.get_metrics()) == ["ab"[order[1]]]
+    handles[0].remove()
+    assert [vars(module) for module in model.modules()] == before
+    assert model[1].forward is own
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_runs_its_own_weights_and_keeps_the_tap(duplicate):
+    model, twin = with_twin(foreign_model())
+    with tx.tap(model, "*.inner", losses={"e": energy}):
+        copied = duplicate(model)
+    check_tapped_step(copied, twin, copied)
+    assert gradients(model) == [None] * 4
+
+
+def test_a_fused_transformer_layer_does_not_skip_the_tap():
+    layer = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True).eval()
+    with tx.tap(layer, "linear2", metrics={"e": energy}), tx.ExtraContext(layer) as ctx:
+        with torch.no_grad():
+            layer(batch()[None])
+        assert list(ctx.get_metrics()) == ["e"]
+    assert layer.activation_relu_or_gelu == 1
+
+
+@pytest.mark.parametrize(
+    ("where", "options", "error", "message"),
+    [
+        (["0", "1.iner"], {"losses": {"e": energy}}, ValueError, "closest paths are '1.inner'"),
+        ("inner", {"losses": {"e": energy}}, ValueError, "no module that matches 'inner'"),
+        ("list", {"losses": {"e": energy}}, ValueError, "container"),
+        (nn.Conv2d, {"losses": {"e": energy}}, ValueError, "Conv2d"),
+        (3, {"losses": {"e": energy}}, TypeError, "pattern, a class or a predicate"),
+        ("0", {}, ValueError, "nothing to record"),
+        ("0", {"losses": energy}, TypeError, "mapping"),
+        ("0", {"metrics": {"e": 1}}, TypeError, "'e'"),
+    ],
+)
+def test_a_bad_tap_changes_nothing(where, options, error, message):
+    model = foreign_model()
+    model.list = nn.ModuleList()
+    with pytest.raises(error, match=message):
+        tx.tap(model, where, **options)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_function_that_returns_no_tensor_is_named():
+    model = foreign_model()
+    tx.tap(model, "1", outputs={"h": lambda m, args, y: (y,)})
+    with pytest.raises(TypeError, match=r"'h'.*not tuple.*'1'"), tx.ExtraContext(model):
+        model(batch())
+
+
+def test_a_tapped_root_under_accelerates_mixed_precision():
+    accelerate = pytest.importorskip("accelerate")
+    model, x = Block(), batch()
+    handle = tx.tap(model, "", metrics={"e": energy})
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+    try:
+        with tx.ExtraContext(accelerator.prepare(model)) as ctx:
+            y = model(x)
+            accelerator.unwrap_model(model, keep_fp32_wrapper=False)(x)
+            handle.remove()
+            model(x)
+            close(ctx.get_metrics("sum")["e"], 2 * y.square().mean(), rtol=0.02)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)

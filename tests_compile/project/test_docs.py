@@ -1,0 +1,48 @@
+"""The code in the README and the docs runs, and what they point to exists."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import torchextractx as tx
+from tests.helpers.project import ROOT, python_in
+
+pytestmark = pytest.mark.needs_torch(2, 11)
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+
+
+# The frameworks give advice of their own, about data loaders and the like.
+@pytest.mark.filterwarnings("ignore::UserWarning:(lightning|transformers|torch)")
+@pytest.mark.parametrize("page", [*filter(python_in, PAGES)], ids=lambda page: page.stem)
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    code = python_in(page)
+    for framework in set(re.findall(r"^(?:import|from) (lightning|transformers)", code, re.M)):
+        pytest.importorskip(framework)
+    monkeypatch.chdir(tmp_path)
+    Path("page.py").write_text(code)
+    runpy.run_path("page.py", run_name="page")
+
+
+@each_page
+def test_links_and_paths_lead_somewhere(page):
+    text = page.read_text()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+    for path in re.findall(r"\b(?:tests\w*|examples|benchmarks)/[\w/]+\.py", text):
+        assert (ROOT / path).exists(), path
+
+
+def test_the_reference_has_every_export_and_the_readme_every_page():
+    reference, readme = (ROOT / "docs/api.md").read_text(), PAGES[0].read_text()
+    members = [name for name in dir(tx.NullContext) if name[0] != "_" and name != "behavior"]
+    names = [*tx.__all__, *tx.fx.__all__, *tx.backward.__all__, *members]
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", reference)] == []
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []

@@ -1,0 +1,47 @@
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers.project import ROOT
+
+pytestmark = pytest.mark.needs_torch(2, 11)
+
+
+def run(*args, **environment):
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
+    return subprocess.check_output(
+        [sys.executable, *map(str, args)], cwd=ROOT, env=environment, text=True, timeout=600
+    )
+
+
+def falls(output, label):
+    values = [float(value) for value in re.findall(rf"{label} ([\d.]+)", output)]
+    return values[-1] < 0.8 * values[0]
+
+
+def test_the_demo_trains_eagerly_without_a_compiler(tmp_path):
+    pytest.importorskip("matplotlib")
+    plot = tmp_path / "load.png"
+    output = run("examples/mixture_of_experts.py", "--steps=50", "--plot", plot, CXX="absent-c++")
+    assert "No C++ compiler found" in output and "router_z  blocks.1.moe" in output
+    assert falls(output, " loss") and plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_the_torchrun_example(wrapper):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--nnodes=1"]
+    device = "lo0" if sys.platform == "darwin" else "lo"
+    output = run(
+        *torchrun, *loopback, "examples/distributed.py", wrapper, GLOO_SOCKET_IFNAME=device
+    )
+    assert "rows 80" in output and falls(output, " loss")
+
+
+@pytest.mark.network
+def test_the_distillation_example():
+    pytest.importorskip("transformers")
+    assert falls(run("examples/distillation.py", "--steps=10"), "distance")

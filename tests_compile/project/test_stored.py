@@ -1,0 +1,217 @@
+"""What a release saved must load in every later one. Add a folder for a new format; never
+rewrite an old one. `python -m tests_compile.project.test_stored FOLDER` writes one."""
+
+import io
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+
+import torchextractx as tx
+from tests.models import Stack, close, gradients
+from tests_compile import saved_objects
+from tests_compile.saved_objects import Logs, copy_of, energy, every_kind, our_names_in, public
+from torchextractx import backward
+
+pytestmark = pytest.mark.needs_torch(2, 13, reason="saved with torch 2.13")
+STORED = Path(__file__).parents[1] / "stored"
+
+
+def each_folder_with(name):
+    folders = sorted(file.parent for file in STORED.glob(f"*/{name}"))
+    return pytest.mark.parametrize("folder", folders, ids=lambda folder: folder.name)
+
+
+def save(folder):
+    folder.mkdir()
+    model, x, layer = Stack(1), torch.randn(3, 6), Logs()
+    program = torch.export.export(tx.with_extras(model), (x,))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds the paths of the machine that saved it
+    with open(folder / "with_extras.pt2", "wb") as file:
+        torch.export.save(program, file)
+    traced, changed = torch.fx.symbolic_trace(model), Stack(1)
+    changed.load_state_dict(model.state_dict())
+    tx.tap(changed, "", metrics={"e": energy})
+    tx.inject_losses(changed, {"aux": 0.5})
+    layer.activate_logging()
+    layer(torch.tensor(3.0))
+    objects = {"x": x, "model": model, "traced": traced, "changed": changed, "layer": layer}
+    objects |= {"lifted": tx.fx.lift_extras(traced), "wrapped": tx.with_extras(model)}
+    torch.save({**objects, "extras": objects["wrapped"](x)[1]}, folder / "objects.pt")
+    torch.save(every_kind(), folder / "every_kind.pt")
+
+
+@pytest.fixture
+def old_test_modules(monkeypatch):
+    """The first stored file names `energy` and `Logs` in test modules that have since moved."""
+    for name in ("tests.test_tap", "tests.test_logging"):
+        monkeypatch.setitem(sys.modules, name, saved_objects)
+
+
+@each_folder_with("objects.pt")
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+def test_saved_objects(folder, old_test_modules):
+    stored = torch.load(folder / "objects.pt", weights_only=False)
+    x, model = stored["x"], stored["model"]
+    y, aux, size = model.terms(x)
+    program = torch.export.load(folder / "with_extras.pt2").module()
+    results = [module(x)[1] for module in (program, stored["lifted"], stored["wrapped"])]
+    for extras in (*results, stored["extras"]):
+        close((extras.losses, extras.metrics), ({"aux": aux}, {"size": size}))
+    with tx.ExtraContext(stored["traced"]) as ctx:
+        stored["traced"](x)
+        close(ctx.get_losses(by_module=True), {"layers.0/aux": aux})
+    with tx.ExtraContext(stored["changed"]) as ctx:
+        stored["changed"](x).sum().backward()
+        close(ctx.get_metrics()["e"], y.square().mean())
+    (y.sum() + 0.5 * aux).backward()
+    close(gradients(stored["changed"]), gradients(model))
+    assert stored["layer"].log_dict == {"x": 3, "scale": 2}
+
+
+@pytest.fixture
+def stored(folder):
+    pytest.importorskip("lightning")
+    yield torch.load(folder / "every_kind.pt", weights_only=False)
+    backward.CTX.remove_hooks()
+
+
+@each_folder_with("every_kind.pt")
+def test_saved_taps_train_and_their_handles_remove_them(stored):
+    x, twin, tapped, encoder = (stored[key] for key in ("x", "model", "tapped", "encoder"))
+    (twin.terms(x)[1] + twin.layers[0].mix(x).square().mean()).backward()
+    with tx.ExtraContext(tapped) as ctx:
+        tapped(x)
+        ctx.total_loss().backward()
+    close(gradients(tapped), gradients(twin))
+    with tx.ExtraContext(encoder) as ctx, torch.no_grad():
+        encoder(x[None])
+        assert list(ctx.get_metrics(by_module=True)) == ["linear2/e"]
+    stored["tap handle"].remove()
+    stored["encoder handle"].remove()
+    assert not any("forward" in vars(m) for m in (*tapped.modules(), *encoder.modules()))
+    assert encoder.activation_relu_or_gelu == 1
+
+
+@each_folder_with("every_kind.pt")
+def test_a_saved_injection_and_saved_extensions_give_gradients(stored):
+    x, twin, injected, extended = (stored[key] for key in ("x", "model", "injected", "extended"))
+    y, aux, _ = twin.terms(x)
+    (y.sum() + aux).backward()
+    with tx.ExtraContext(injected):
+        injected(x).sum().backward()
+    close(gradients(injected), gradients(twin))
+    with tx.ExtraContext(extended) as ctx, backward.extensions(*stored["extensions"]):
+        extended(x).sum().backward()
+        close(ctx.get_metrics(by_module=True)["0/grad_norm"], torch.tensor(6**0.5))
+    close(extended[0].weight.grad_batch, x[:, None].expand(3, 2, -1))
+
+
+@each_folder_with("every_kind.pt")
+def test_other_saved_objects(stored):
+    x, number = stored["x"], stored["traced number"]
+    _, aux, size = stored["model"].terms(x)
+    for extras in (stored["lifted"](x)[1], stored["wrapped"](x)[1], stored["extras"]):
+        close((extras.losses, extras.metrics), ({"aux": aux}, {"size": size}))
+    with tx.ExtraContext(stored["traced"]) as first, tx.ExtraContext(number) as second:
+        number(stored["traced"](x))
+        close((first.total_loss(), second.get_metrics()["rows"]), (aux, torch.tensor(3)))
+    with pytest.raises(tx.LocalizedException, match="Exception in head"):
+        stored["named"](x.T)
+    assert list(map(str, stored["errors"])) == ["Exception in head", "Raised in module 'a'"]
+    assert stored["layer"].log_dict["abs-max_x"] == 5
+    assert not stored["null context"].active
+    assert stored["public"] == {name: public(name) for name in stored["public"]}
+
+
+@each_folder_with("every_kind.pt")
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_saved_callback_trains_with_its_weights(stored):
+    import lightning
+
+    x, twin = stored["x"], stored["model"]
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            return self.net(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.0)
+
+    module = Module()
+    module.net = copy_of(twin)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_steps=1, callbacks=[stored["callback"]], **quiet
+    )
+    seen = []
+    module.on_after_backward = lambda: seen.extend(g.clone() for g in gradients(module))
+    trainer.fit(module, torch.utils.data.DataLoader(x, batch_size=len(x)))
+    y, aux, _ = twin.terms(x)
+    (y.sum() + 0.5 * aux).backward()
+    close(seen, gradients(twin))
+
+
+def test_the_names_that_a_fresh_pickle_holds():
+    """Every name here must load for ever. Think twice before adding one."""
+    pytest.importorskip("lightning")
+    file = io.BytesIO()
+    torch.save(every_kind(), file)
+    names = our_names_in(io.BytesIO(file.getvalue()))
+    backward.CTX.remove_hooks()
+    assert_expected_inline(
+        "\n".join(names),
+        """\
+torchextractx.Extras
+torchextractx._attach.forward.blank_around
+torchextractx._attach.inject.Injector
+torchextractx._attach.inject.inject_losses
+torchextractx._attach.layer_logging.LoggingMixin
+torchextractx._attach.layer_logging.locate_logging_mixins
+torchextractx._attach.tap.Tap
+torchextractx._attach.tap._remove
+torchextractx._attach.tap._update_fusion
+torchextractx._attach.tap.tap
+torchextractx._batches.batch.get_data_from_batch_or_outputs
+torchextractx._batches.detach.detach_tensors
+torchextractx._contexts.calls.add_loss
+torchextractx._contexts.calls.add_metric
+torchextractx._contexts.calls.add_output
+torchextractx._contexts.extra.ExtraContext
+torchextractx._contexts.extra.get_context
+torchextractx._contexts.keras.disable_keras_style_api
+torchextractx._contexts.keras.enable_keras_style_api
+torchextractx._contexts.keras.is_keras_style_api_enabled
+torchextractx._contexts.null.NullContext
+torchextractx._contexts.null.configure_null_context_behavior
+torchextractx._contexts.null.get_null_context_behavior
+torchextractx._export.passes.lift_extras
+torchextractx._export.passes.strip_extras
+torchextractx._python.handle.Handle
+torchextractx._tracebacks.decorators.LocalizedException
+torchextractx._tracebacks.decorators._new_decorated
+torchextractx._tracebacks.decorators.localized
+torchextractx._tracebacks.decorators.localized_module
+torchextractx._tracebacks.notes.Location
+torchextractx._tracebacks.notes.localize
+torchextractx.backward._builtin.BatchGrad
+torchextractx.backward._builtin.BatchL2Grad
+torchextractx.backward._builtin.GradStats
+torchextractx.backward._builtin.SumGradSquared
+torchextractx.backward._builtin.Variance
+torchextractx.backward._extend.Watcher
+torchextractx.backward._extend.extend
+torchextractx.backward._extension.BackpropExtension
+torchextractx.backward._state.CTX
+torchextractx.backward._state.extensions
+torchextractx.backward._watched.Tree
+torchextractx.integrations.lightning.ExtraContextCallback
+torchextractx.with_extras""",
+    )
+
+
+if __name__ == "__main__":
+    save(Path(sys.argv[1]))
