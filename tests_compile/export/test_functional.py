@@ -25,10 +25,9 @@ from tests.models import (
     with_twin,
 )
 
-pytestmark = [
-    pytest.mark.needs_torch(2, 11),
-    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+needs_compiler = pytest.mark.needs_torch(2, 11, reason="compiles or exports")
+needs_fx_dataclasses = pytest.mark.needs_torch(2, 11, reason="FX in 2.0 cannot return `Extras`")
 
 
 def any_rows():
@@ -51,9 +50,15 @@ FORMS = {
     "export": lambda module: exported(module, False).module(),
     "strict": lambda module: exported(module, True).module(),
 }
+FORM_MARKS = {
+    **dict.fromkeys(["compile", "export", "strict"], needs_compiler),
+    **dict.fromkeys(["symbolic pickle", "make_fx"], needs_fx_dataclasses),
+}
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "form", [pytest.param(form, marks=FORM_MARKS.get(form, ())) for form in FORMS]
+)
 @pytest.mark.parametrize("context_open", [False, True])
 def test_values_and_gradients(form, context_open):
     (model, twin), x = with_twin(Stack()), batch(7)
@@ -70,8 +75,8 @@ def test_values_and_gradients(form, context_open):
     close(ours, gradients(twin))
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_torch_func(compiler, compiled):
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=needs_compiler)])
+def test_torch_func(request, compiled):
     model, x = Stack(), batch(3)
     wrapped = tx.with_extras(model)
     parameters = dict(wrapped.named_parameters())
@@ -82,7 +87,7 @@ def test_torch_func(compiler, compiled):
     def per_sample(x):
         return vmap(grad(aux), in_dims=(None, 0))(parameters, x)
 
-    result = (compiler(per_sample) if compiled else per_sample)(x)
+    result = (request.getfixturevalue("compiler")(per_sample) if compiled else per_sample)(x)
     for index, row in enumerate(x):
         expected = torch.autograd.grad(model.terms(row)[1], list(model.parameters()))
         close([value[index] for value in result.values()], expected)
@@ -105,6 +110,7 @@ def run_elsewhere(tmp_path, program):
     return torch.load(tmp_path / "result.pt")
 
 
+@needs_compiler
 def test_a_saved_export_loads_in_a_new_process(tmp_path):
     model, x = Stack(), batch(9)
     torch.save(x, tmp_path / "x.pt")
@@ -118,6 +124,7 @@ torch.save([(y, e.losses["aux"], e.metrics["size"]) for y, e in results], "resul
     close(run_elsewhere(tmp_path, program), [model.terms(x)] * 2)
 
 
+@needs_compiler
 def test_plain_programs_run_without_the_package(tmp_path):
     model, x = Stack(), batch(9)
     torch.save(x, tmp_path / "x.pt")
@@ -144,6 +151,7 @@ def test_a_jit_trace_is_a_plain_program():
     close(traced(x), model.terms(x)[0])
 
 
+@needs_compiler
 @pytest.mark.parametrize("strict", [False, True])
 def test_the_exported_graphs(strict):
     model = Script(all_kinds)
@@ -160,6 +168,7 @@ def test_the_exported_graphs(strict):
     assert "torchextractx.Extras" in torch.utils._pytree.treespec_dumps(program.call_spec.out_spec)
 
 
+@needs_compiler
 def test_onnx(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")

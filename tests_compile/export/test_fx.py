@@ -22,7 +22,7 @@ from tests.models import (
     with_twin,
 )
 
-pytestmark = pytest.mark.needs_torch(2, 11)
+needs_compiler = pytest.mark.needs_torch(2, 11, reason="compiles or exports")
 
 
 def without_dead_code(traced):
@@ -54,6 +54,7 @@ def test_a_traced_module_still_records(change):
         traced(batch())
 
 
+@needs_compiler
 def test_a_traced_module_compiles(compiler):
     model, twin = with_twin(Stack())
     traced = fx.symbolic_trace(model)
@@ -150,12 +151,13 @@ TRACERS = {
     "export": lambda model, x: torch.export.export(model, (x,), strict=False),
     "strict": lambda model, x: torch.export.export(model, (x,), strict=True),
 }
+TRACER_MARKS = {"jit": needs_torchscript, "export": needs_compiler, "strict": needs_compiler}
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
 @pytest.mark.parametrize(
-    "tracer", [pytest.param(name, marks=[needs_torchscript] * (name == "jit")) for name in TRACERS]
+    "tracer", [pytest.param(name, marks=TRACER_MARKS.get(name, ())) for name in TRACERS]
 )
 def test_tracing_leaves_nothing_in_a_live_context(tracer):
     def body(self, x):

@@ -7,11 +7,10 @@ import torchextractx as tx
 from tests.helpers.graphs import all_kinds, calls
 from tests.models import Script, batch, close
 
-pytestmark = pytest.mark.needs_torch(2, 11)
-
 OPS = torch.ops.torchextractx
 
 
+@pytest.mark.needs_torch(2, 11)
 @pytest.mark.parametrize("name", ["add_loss", "add_metric", "add_output"])
 @pytest.mark.parametrize("value", ["grad", "transposed", "scalar"])
 def test_opcheck(name, value):
@@ -58,6 +57,7 @@ def traced_graphs(model, x):
     return graphs
 
 
+@pytest.mark.needs_torch(2, 11)
 @pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 def test_dynamo_carries_the_ops_and_the_backend_gets_copies():
     model = Script(all_kinds)
@@ -93,6 +93,7 @@ def test_dynamo_carries_the_ops_and_the_backend_gets_copies():
     )
 
 
+@pytest.mark.needs_torch(2, 11)
 @pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 def test_inference_without_a_context_computes_no_term():
     with torch.no_grad():
