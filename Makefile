@@ -14,6 +14,8 @@ lint: .venv/dev-$(TORCH)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/python tools/check_private_names.py
 
 bench: .venv/demo-$(TORCH)
 	$(BIN)/python benchmarks/run.py $(ARGS)
