@@ -1,5 +1,6 @@
 """Two gloo ranks on the loopback device, started once and given one function after another."""
 
+import contextlib
 import datetime
 import os
 import queue
@@ -11,11 +12,13 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
+from tests.helpers.backward_thread import backward_on_thread
+
 WORLD = 2
 TIMEOUT = 180
 
 
-def serve(rank, store, jobs, results):
+def serve(rank, store, jobs, results, on_thread):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     torch.set_num_threads(1)
     limit = datetime.timedelta(seconds=TIMEOUT / 2)
@@ -24,7 +27,8 @@ def serve(rank, store, jobs, results):
         function, args = jobs.get()
         try:
             torch.manual_seed(0)
-            with warnings.catch_warnings():
+            thread = backward_on_thread() if on_thread else contextlib.nullcontext()
+            with warnings.catch_warnings(), thread:
                 warnings.filterwarnings("error", "No active|The (injected )?losses|The weight")
                 function(rank, *args)
             results.put(None)
@@ -33,7 +37,8 @@ def serve(rank, store, jobs, results):
 
 
 class Ranks:
-    def __init__(self, folders):
+    def __init__(self, folders, on_thread=False):
+        self.on_thread = on_thread
         self.folders = folders
         self.processes = []
 
@@ -42,7 +47,7 @@ class Ranks:
         store = self.folders.mktemp("ranks") / "store"
         self.jobs, self.results = [spawn.Queue() for _ in range(WORLD)], spawn.Queue()
         for rank, jobs in enumerate(self.jobs):
-            args = (rank, store, jobs, self.results)
+            args = (rank, store, jobs, self.results, self.on_thread)
             self.processes.append(spawn.Process(target=serve, args=args, daemon=True))
             self.processes[-1].start()
 
