@@ -27,14 +27,18 @@ class ThreadedEngine:
     """Wraps the engine that `Tensor.backward`, `autograd.backward` and `autograd.grad` all call."""
 
     def __init__(self, engine):
+        import torch._dynamo  # slow, so only runs that use the option import it
+
         self.engine = engine
         self.pool = ThreadPoolExecutor(1, "backward")
         self.worker = self.pool.submit(threading.current_thread).result()
+        # Compiled code may call backward. Dynamo cannot see into the real engine, nor may it here.
+        self.run_backward = torch._dynamo.disable(self.run_on_worker)
 
     def __getattr__(self, name):
         return getattr(self.engine, name)
 
-    def run_backward(self, *args, **kwargs):
+    def run_on_worker(self, *args, **kwargs):
         if threading.current_thread() is self.worker or must_stay_on_this_thread():
             return self.engine.run_backward(*args, **kwargs)
         # The pool holds a job for a moment after it ends. Tests check when tensors are freed, so
