@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import sys
 
 import pytest
@@ -110,6 +111,7 @@ def test_an_input_that_cannot_be_described_does_not_hide_the_error():
 def test_nothing_runs_until_something_fails():
     def python_calls():
         calls = []
+        gc.collect()  # else other tests' garbage may run its finalizers in between
         sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
         try:
             model(x)

@@ -93,6 +93,29 @@ def test_what_passes_unchanged(error):
     assert caught.value is error
 
 
+@pytest.mark.parametrize(
+    ("finder", "check"),
+    [
+        ("accelerate.utils.memory", "should_reduce_batch_size"),
+        ("lightning.pytorch.utilities.memory", "is_oom_error"),
+    ],
+)
+def test_a_batch_size_finder_decides_as_it_would_without_localized(finder, check):
+    retries = getattr(pytest.importorskip(finder), check)
+    for message in (
+        "CUDA out of memory. Tried to allocate 2.00 GiB",
+        "XPU out of memory.",
+        "MPS backend out of memory (MPS allocated: 8.00 GB)",
+        "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear",
+        "DefaultCPUAllocator: can't allocate memory",
+        "FATAL ERROR :: MODULE:PT_DEVMEM Allocation failed for size::1024",
+    ):
+        model = localized_module(Raising)(RuntimeError(message))
+        with pytest.raises(RuntimeError) as caught, localize(model):
+            model()
+        assert retries(caught.value) == retries(RuntimeError(message))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(reentrant):
     model, x = Child(), torch.ones(3, requires_grad=True)

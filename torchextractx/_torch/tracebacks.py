@@ -5,16 +5,19 @@ from __future__ import annotations
 from types import FrameType
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.nn.modules import module as _module
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 
 class TracedTensor(NamedTuple):
+    """What Dynamo still knows of a tensor after it has dropped the fake one."""
+
     shape: tuple[int, ...]
-    dtype: Any
-    device: Any
+    dtype: torch.dtype
+    device: torch.device
     is_nested: bool = False
 
 
@@ -33,7 +36,7 @@ def module_call(frame: FrameType) -> tuple[nn.Module, Arguments] | None:
     return None
 
 
-def _example(variable: Any) -> Any:
+def _example(variable: object) -> object:
     """The fake tensors for which one of Dynamo's variables stands."""
 
     def field(name: str) -> Any:
@@ -59,7 +62,11 @@ def traced_lines(error: BaseException) -> list[tuple[str, int]]:
 
 
 def is_compiled_call(frame: FrameType) -> bool:
-    """Not the wrapper of `torch.compiler.disable`, which checkpointing passes through."""
+    """Whether `frame` enters compiled code.
+
+    The wrapper of `torch.compiler.disable` lies in the same file, and every checkpoint passes
+    through it, so the function's name matters too.
+    """
     source = frame.f_globals.get("__name__")
     return source == "torch._dynamo.eval_frame" and frame.f_code.co_name == "compile_wrapper"
 
