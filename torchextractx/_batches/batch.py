@@ -7,16 +7,19 @@ from typing import Any
 
 
 def get_data_from_batch_or_outputs(
-    key: str | Iterable[str], batch: Any, outputs: Any = None, caller_name: str = "Callback"
+    key: str | Iterable[str], batch: object, outputs: object = None, caller_name: str = "Callback"
 ) -> Any:
     """The value of `key` in `outputs`, else in `batch`. Several keys give a list.
 
-    ```python
-    logits, labels = get_data_from_batch_or_outputs(["logits", "labels"], batch, outputs)
-    ```
+    Args:
+        key: A string, or an iterable of strings.
+        batch: The step's batch. It is skipped if it is no mapping.
+        outputs: What the step returned. It is skipped if it is no mapping, such as a bare loss.
+        caller_name: The name that starts the `ValueError` for a key that is in neither.
 
-    Whatever is no mapping is skipped, such as the bare loss that many steps return. A missing key
-    is a `ValueError` that starts with `caller_name`.
+    >>> batch, outputs = {"label": 1, "mask": 0}, {"logits": 0.9}
+    >>> tx.get_data_from_batch_or_outputs(["logits", "label"], batch, outputs)
+    [0.9, 1]
     """
     if isinstance(key, str):
         return _look_up(key, batch, outputs, caller_name)
@@ -27,7 +30,7 @@ def get_data_from_batch_or_outputs(
     return [_look_up(one, batch, outputs, caller_name) for one in key]
 
 
-def _look_up(key: str, batch: Any, outputs: Any, caller_name: str) -> Any:
+def _look_up(key: str, batch: object, outputs: object, caller_name: str) -> object:
     for source in (outputs, batch):
         # Membership first: indexing a defaultdict would invent the value and store it.
         if isinstance(source, Mapping) and key in source:
@@ -39,7 +42,7 @@ def _look_up(key: str, batch: Any, outputs: Any, caller_name: str) -> Any:
     )
 
 
-def _keys(source: Any) -> str:
+def _keys(source: object) -> str:
     if isinstance(source, Mapping):
         return repr(list(source))
     return "[]" if source is None else f"[] (a {type(source).__name__} is no mapping)"
