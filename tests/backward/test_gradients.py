@@ -187,6 +187,17 @@ def test_tied_weights(length):
     check(tied_language_model(6, 4), torch.randint(6, (5, length)))
 
 
+def test_gpt2_needs_a_row_of_positions_for_each_sample():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"n_layer": 1, "n_head": 2, "n_embd": 4, "vocab_size": 9, "n_positions": 5}
+    gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval()
+    model = Net(lambda m, ids, **kwargs: m.gpt2(ids, **kwargs).logits, gpt2=gpt2)
+    ids = torch.randint(9, (3, 5))
+    check(model, ids, position_ids=torch.arange(5).expand_as(ids))
+    with extensions(BatchGrad()), pytest.raises(RuntimeError, match=r"wpe.*expand"):
+        model(ids).sum().backward()
+
+
 def test_a_weight_tied_between_a_parent_and_its_child():
     model = Net(lambda m, x: m.fc(x).tanh() @ m.w, fc=nn.Linear(3, 3))
     model.w = model.fc.weight
