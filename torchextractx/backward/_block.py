@@ -20,7 +20,7 @@ class BlockProgress:
         self.reached_parameter = False
         self.excused = False  # the user has been told, or an inner block took over
         self._open = True
-        self._site = _with_statement()
+        self.site = _with_statement()
         self._passes_before = count_backward_passes()
 
     @inline_only
@@ -55,7 +55,7 @@ class BlockProgress:
     def _warn(self, reason: str) -> None:
         self.excused = True
         message = f"This `extensions` block computed nothing, so any results are old: {reason}"
-        warn(message, self._site)
+        warn(message, self.site)
 
 
 def _with_statement() -> Site:
