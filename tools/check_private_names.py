@@ -41,6 +41,9 @@ def is_private(name: str) -> bool:
 KNOWN_TORCH_NAMES = {*filter(is_private, dir(nn.Module())), "_is_replica", "_orig_mod"}
 KNOWN_TORCH_NAMES |= UNDOCUMENTED
 
+# Ours, though nothing in the source shows it: an op, and an attribute that saved models hold.
+OWN_NAMES = {"_hand_in", "_fusable_without_taps"}
+
 
 def strings(*nodes: ast.AST | None) -> list[str]:
     constants = [node.value for node in nodes if isinstance(node, ast.Constant)]
@@ -137,7 +140,11 @@ def check(package: Path) -> list[str]:
         if file.parts[0] != "_torch"
     }
     internals = {file for file in trees if file.match("integrations/_*_internals.py")}
-    own = STANDARD_LIBRARY | {part for file in files for part in file.with_suffix("").parts}
+    own = (
+        STANDARD_LIBRARY
+        | OWN_NAMES
+        | {part for file in files for part in file.with_suffix("").parts}
+    )
     # What `_torch/` and the internals files assign to is likely foreign, so it does not count.
     for file in trees.keys() - internals:
         own.update(defined_names(trees[file]))

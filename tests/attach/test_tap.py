@@ -45,7 +45,11 @@ def test_metrics_outputs_and_a_module_with_two_names():
 def test_the_functions_do_not_run_without_a_context():
     model = foreign_model()
     tx.tap(model, Block, losses={"e": pytest.fail})
-    assert model(batch()).shape == (4, 6)
+    assert model.eval()(batch()).shape == (4, 6)
+    tx.configure_null_context_behavior("raise")
+    with pytest.warns(UserWarning, match="No active ExtraContext. The tap's loss 'e'") as caught:
+        model.train()(model(batch()))
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])

@@ -86,7 +86,7 @@ def test_the_copy_runs_its_own_weights(wire):
 def test_each_records_in_its_own_context():
     model = mlp()
     tx.tap(model, "[01]", losses={"energy": energy})
-    detached, hidden = tx.detach_tensors(model), model[0](X)
+    detached, hidden = tx.detach_tensors(model), nn.Linear.forward(model[0], X)
     with tx.ExtraContext(model) as first, tx.ExtraContext(detached) as second:
         detached(X)
         assert not first.losses

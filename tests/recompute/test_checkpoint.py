@@ -1,13 +1,11 @@
 import contextlib
 
 import pytest
-import torch
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchextractx as tx
 from tests.helpers.recompute import Relay, relay_gradients
-from tests.models import Script, Stack, batch, check_step, close, gradients, with_twin
+from tests.models import Stack, batch, check_step, close, gradients, with_twin
 
 needs_replay = pytest.mark.needs_torch(2, 8, reason="older checkpoints cannot be seen")
 either_backward = pytest.mark.parametrize("backward_inside", [True, False])
@@ -81,27 +79,3 @@ def test_a_backward_hook_is_no_recomputation():
         x.register_hook(lambda gradient: ctx.add_metric("norm", gradient.norm()))
         (model(x).sum() + ctx.total_loss()).backward()
         close(ctx.get_metrics()["norm"], x.grad.norm())
-
-
-def test_a_reentrant_checkpoint_refuses_a_loss_only_in_training():
-    model = Stack(1, reentrant=True)
-    with tx.ExtraContext(model) as ctx:
-        with pytest.raises(RuntimeError, match=r"add_loss\('aux'\).*use_reentrant=False.*layers.0"):
-            model(batch(requires_grad=True))
-        with torch.no_grad():
-            model(batch(requires_grad=True))
-        assert len(ctx.losses["aux"]) == 1
-
-
-def test_an_output_from_a_reentrant_checkpoint_refuses_only_backward():
-    def body(self, x):
-        tx.add_output(self, "h", self.linear(x))
-        return x * 2
-
-    model = Script(body, linear=nn.Linear(6, 6))
-    with tx.ExtraContext(model) as ctx:
-        x = batch(requires_grad=True)
-        checkpoint(model, x, use_reentrant=True).sum().backward()
-        close(ctx.get_outputs()["h"][0], model.linear(x))
-        with pytest.raises(RuntimeError, match=r"add_output\('h'\).*use_reentrant=False"):
-            ctx.get_outputs()["h"].sum().backward()

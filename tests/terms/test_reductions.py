@@ -59,7 +59,7 @@ def test_a_long_loop_holds_few_tensors_and_does_not_drift():
         for _ in range(10_000):
             for index, layer in enumerate(model.layers):
                 tx.add_metric(layer, "m", tensor(0.1 + index))
-        assert len(ctx._collector.named_parts("metric")["m"]) <= 3 * 65
+        assert len(ctx._collector.named_entries("metric")["m"]) <= 3 * 65
         expected = {f"layers.{index}/m": tensor(0.1 + index) for index in range(3)}
         close(ctx.get_metrics(by_module=True), expected, rtol=1e-7, atol=0)
 

@@ -30,6 +30,7 @@ def test_the_copy_of_a_compiled_model_runs_its_own_weights(compiler, how, warm):
     else:
         model = compiler(model if how == "wrapper" else model.body)
     if warm:
+        tx.configure_null_context_behavior("silent")
         model(x)
     detached = tx.detach_tensors(model)
     for one in (detached, model):

@@ -129,7 +129,9 @@ def test_a_backend_that_overwrites_its_outputs_as_cuda_graphs_do(monkeypatch):
     compiled = torch.compile(model, backend=static_outputs, fullgraph=True)
     with pytest.raises(AssertionError):
         check_results_outlive_later_forwards(model, compiled, "cpu")
-    monkeypatch.setattr("torchextractx._modes.eager.outputs_may_be_overwritten", lambda value: True)
+    monkeypatch.setattr(
+        "torchextractx._modes.intake.outputs_may_be_overwritten", lambda value: True
+    )
     check_results_outlive_later_forwards(model, compiled, "cpu")
 
 

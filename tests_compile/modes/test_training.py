@@ -75,7 +75,7 @@ def test_a_graph_break_among_the_arguments(compiler):
     assert compiler.count == 2
     tx.configure_null_context_behavior("silent")
     compiled(batch(requires_grad=True))
-    assert compiler.count == 4
+    assert compiler.count == 3  # without a context, nothing is left to compute after the break
 
 
 @pytest.mark.parametrize("reentrant", [None, False])
@@ -201,4 +201,4 @@ def test_the_guards_that_recording_adds_to_a_compiled_block():
             ctx.total_loss()
         return len(found)
 
-    assert guards(Layer.forward) - guards(lambda layer, x: layer.terms(x)) == 29
+    assert guards(Layer.forward) - guards(lambda layer, x: layer.terms(x)) == 31

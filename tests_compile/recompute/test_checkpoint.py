@@ -3,9 +3,8 @@
 import pytest
 from torch.utils.checkpoint import checkpoint
 
-import torchextractx as tx
 from tests.helpers.recompute import Relay, relay_gradients
-from tests.models import Stack, batch, check_step, close, with_twin
+from tests.models import Stack, check_step, close, with_twin
 
 pytestmark = pytest.mark.needs_torch(2, 11)
 
@@ -42,8 +41,10 @@ def test_shared_objects_under_checkpoints(compiler, backward_inside, inside_grap
     close(relay_gradients(model, model, backward_inside), relay_gradients(twin, twin, True))
 
 
-def test_a_compiled_block_in_a_reentrant_checkpoint_is_refused(compiler):
-    model = Stack(reentrant=True)
+@either_backward
+def test_compiled_blocks_in_reentrant_checkpoints_get_exact_gradients(compiler, backward_inside):
+    model, twin = with_twin(Stack(12, reentrant=True))
     compiler.each(model.layers)
-    with pytest.raises(RuntimeError, match=r"'aux'.*use_reentrant"), tx.ExtraContext(model):
-        model(batch(requires_grad=True))
+    for forwards in (1, 2):
+        check_step(model, twin, forwards=forwards, backward_inside=backward_inside)
+    assert compiler.count == 2  # one for the first pass, without gradients

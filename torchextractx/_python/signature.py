@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,15 @@ from torch import nn
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def like_forward_of(cls: type[nn.Module], template: Any) -> Callable[..., Any]:
+def wrapping(method: Callable[..., Any], inner: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of the bound `method` whose `__wrapped__` is `inner`."""
+    bound: Any = method
+    copy = types.FunctionType(bound.__func__.__code__, bound.__func__.__globals__)
+    vars(copy).update(vars(bound.__func__), __wrapped__=inner)
+    return types.MethodType(copy, bound.__self__)
+
+
+def like_forward_of(cls: type[nn.Module], template: Callable[..., object]) -> Callable[..., Any]:
     """A copy of `template` with the signature of `cls.forward`.
 
     FX, export and the trainers choose what to pass by that signature. The copy has its own code
@@ -21,16 +30,25 @@ def like_forward_of(cls: type[nn.Module], template: Any) -> Callable[..., Any]:
     copy: Any = types.FunctionType(template.__code__.replace(), template.__globals__)
     original = inspect.getattr_static(cls, "forward")
     if isinstance(original, types.FunctionType):
-        signature = inspect.signature(original)
+        signature = _signature(original)
         copy.__signature__ = signature.replace(return_annotation=inspect.Signature.empty)
     return copy
 
 
-def name_parameters_for_fx(function: Any) -> Callable[..., Any]:
+def _signature(function: Callable[..., object]) -> inspect.Signature:
+    if sys.version_info >= (3, 14):
+        # Annotations are evaluated only now, and may name what is imported just for type checkers.
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
+def name_parameters_for_fx(function: Callable[..., Any]) -> Callable[..., Any]:
     """FX reads a root's parameters from the code of the innermost wrapped function."""
     signature = getattr(function, "__signature__", None)
     if signature is not None:
-        function.__wrapped__ = _positional_stub(signature)
+        vars(function)["__wrapped__"] = _positional_stub(signature)
     return function
 
 

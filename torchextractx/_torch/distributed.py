@@ -1,34 +1,14 @@
-"""DDP, FSDP, DataParallel, pipelines and DTensor."""
+"""DDP, FSDP, DataParallel and DTensor."""
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from torchextractx._torch.frames import callers
-
-_PIPELINE_STAGE = "torch.distributed.pipelining.stage"
-
-
-def inferring_pipeline_shapes() -> bool:
-    """Whether this is the extra forward that a pipeline stage runs before its first step."""
-    return _PIPELINE_STAGE in sys.modules and any(
-        frame.f_code.co_name.endswith("_inference")
-        and frame.f_globals.get("__name__") == _PIPELINE_STAGE
-        for frame in callers()
-    )
-
-
-def in_early_pipeline_stage() -> bool:
-    """Whether a schedule is running the forward of a stage that has no loss function."""
-    return _PIPELINE_STAGE in sys.modules and any(
-        frame.f_code.co_name == "forward_one_chunk" and not frame.f_locals["self"].is_last
-        for frame in callers()
-    )
+# The method of DDP that receives the wrapped module's output; torch 2.0 has none.
+DDP_OUTPUT_METHOD = "_post_forward"
 
 
 def running_ddp() -> DistributedDataParallel | None:
@@ -36,13 +16,14 @@ def running_ddp() -> DistributedDataParallel | None:
     return DistributedDataParallel._active_ddp_module
 
 
-def ddp_parameters(ddp: Any) -> list[torch.nn.Parameter]:
+def ddp_parameters(ddp: DistributedDataParallel) -> list[nn.Parameter]:
     """The parameters whose gradients `ddp` averages."""
     return [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
 
 
-# The method of DDP that receives the wrapped module's output; torch 2.0 has none.
-DDP_OUTPUT_METHOD = "_post_forward"
+def ddp_will_reduce(ddp: DistributedDataParallel) -> bool:
+    """False under `no_sync()`."""
+    return ddp.require_backward_grad_sync
 
 
 def is_fsdp_class(cls: type) -> bool:
@@ -54,13 +35,23 @@ def is_fsdp_hook(hook: object) -> bool:
     return home.startswith("torch.distributed.") and "fsdp" in home
 
 
-# The method by which `nn.DataParallel` has a module make a shallow copy of itself.
+def is_sharded(parameter: Tensor) -> bool:
+    """Whether FSDP, tensor parallelism or DeepSpeed's ZeRO 3 has split `parameter` over ranks."""
+    marks = ("_fsdp_flattened", "_is_flat_param", "ds_id")
+    return is_dtensor(parameter) or any(hasattr(parameter, mark) for mark in marks)
+
+
+# The method by which `nn.DataParallel` has a module make a shallow copy of itself, and the
+# attribute that marks such a copy.
 REPLICATE_METHOD = "_replicate_for_data_parallel"
+REPLICA_MARK = "_is_replica"
 
 
-def is_dtensor(value: Any) -> bool:
+def is_dtensor(value: object) -> bool:
     return isinstance(value, Tensor) and type(value) is not Tensor and hasattr(value, "device_mesh")
 
 
-def mesh_of(value: Any) -> tuple[int, ...] | None:
-    return tuple(value.device_mesh.mesh.flatten().tolist()) if is_dtensor(value) else None
+def mesh_of(value: object) -> tuple[int, ...] | None:
+    """The ranks that hold `value`, if it is a DTensor."""
+    tensor: Any = value
+    return tuple(tensor.device_mesh.mesh.flatten().tolist()) if is_dtensor(value) else None

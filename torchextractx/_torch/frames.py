@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torchextractx._torch.version import find_in_torch
+from torchextractx._torch.version import TORCH_VERSION, find_in_torch
 
 F = TypeVar("F", bound=Callable[..., Any])
 is_dynamo_compiling: Callable[[], bool] = find_in_torch(
@@ -58,3 +58,35 @@ def opaque_to_dynamo(function: F) -> F:
 def outputs_may_be_overwritten(value: Tensor) -> bool:
     """Whether `value`, fresh from a compiled graph, may lie in a CUDA graph's static memory."""
     return value.is_cuda and "torch._inductor.cudagraph_trees" in sys.modules
+
+
+def is_called_from(module: str, function: str | None = None) -> bool:
+    return any(
+        frame.f_globals.get("__name__") == module and function in (None, frame.f_code.co_name)
+        for frame in callers()
+    )
+
+
+def in_function_hidden_from_dynamo() -> bool:
+    """Whether Dynamo is running the caller on fake tensors in place of tracing it, as it does
+    under `allow_in_graph`. Older releases treat every built-in module that way."""
+    return TORCH_VERSION >= (2, 5) and is_called_from("torch._dynamo.utils", "get_fake_value")
+
+
+def is_saving_guards() -> bool:
+    """Whether Dynamo is pickling the objects that a compiled function's guards look at."""
+    return is_called_from("torch._dynamo.guards", "pickle_guards_state")
+
+
+def holds(condition: bool, *, guard: bool = True) -> bool:
+    """`condition`, which may be symbolic in a trace. False if it depends on a tensor's data.
+
+    Without `guard` it is also false if it could differ between runs of the graph.
+    """
+    if TORCH_VERSION < (2, 8) or not (
+        is_dynamo_compiling() or isinstance(condition, torch.SymBool)
+    ):
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+    return guard_or_false(condition) if guard else statically_known_true(condition)

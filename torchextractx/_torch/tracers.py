@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torchextractx._torch.frames import F, callers, constant_to_dynamo
+from torchextractx._torch.frames import F, callers, constant_to_dynamo, is_dynamo_compiling
 from torchextractx._torch.trees import pytree
-from torchextractx._torch.version import find_in_torch
+from torchextractx._torch.version import TORCH_VERSION, find_in_torch
 
 # `FX_STATE[FX_RUNNING]` is true while any thread may be under an FX tracer. It is read inline.
 FX_STATE: dict[str, Any] = vars(fx._symbolic_trace)
@@ -19,9 +19,9 @@ FX_RUNNING = "CURRENT_PATCHER" if "CURRENT_PATCHER" in FX_STATE else "_is_fx_tra
 if FX_RUNNING not in FX_STATE:
     FX_STATE = {FX_RUNNING: True}  # slower, since each call then searches the stack, but right
 _is_exporting = find_in_torch("compiler.is_exporting", lambda: False)
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_jit_tracing = torch._C._is_tracing
-_transforms_active = torch._C._are_functorch_transforms_active
+dispatch_modes = torch._C._len_torch_dispatch_stack
+jit_tracing = torch._C._is_tracing
+transforms_active = torch._C._are_functorch_transforms_active
 _functorch: Any = torch._C._functorch
 
 
@@ -44,9 +44,9 @@ def current_trace() -> object | None:
     tracer = fx_tracer()
     if tracer is not None:
         return tracer
-    if _jit_tracing():
+    if jit_tracing():
         return torch._C._get_tracing_state()
-    for index in reversed(range(_dispatch_modes())):
+    for index in reversed(range(dispatch_modes())):
         mode = torch._C._get_dispatch_stack_at(index)
         if type(mode).__name__ in ("FakeTensorMode", "FunctionalTensorMode"):
             return mode
@@ -61,7 +61,7 @@ def is_exporting() -> bool:
 
 def transform_level() -> int:
     """How many `torch.func` transforms are running."""
-    return _functorch.current_level() if _transforms_active() else 0
+    return _functorch.current_level() if transforms_active() else 0
 
 
 def transforms_of(value: Tensor, above: int) -> list[str]:
@@ -85,11 +85,14 @@ def functional_mode() -> type:
 
 
 def keep_through_dead_code_elimination(function: F) -> F:
-    fx.node._side_effectful_functions.add(function)
+    if hasattr(fx.node, "has_side_effect"):
+        fx.node.has_side_effect(function)
+    else:  # torch 2.0
+        fx.node._side_effectful_functions.add(function)
     return function
 
 
-def return_plain_output(graph: fx.Graph, output: Any) -> Any:
+def return_plain_output(graph: fx.Graph, output: fx.node.Argument) -> fx.node.Argument:
     """`output` with its structure spelled out, for a graph that used to unflatten it on return."""
     info = getattr(graph._codegen, "pytree_info", None)
     if info is None or info.out_spec is None:
@@ -100,3 +103,18 @@ def return_plain_output(graph: fx.Graph, output: Any) -> Any:
     return pytree.tree_unflatten(
         list(output) if isinstance(output, list | tuple) else [output], info.out_spec
     )
+
+
+def can_read_values(value: Tensor) -> bool:
+    """Whether `value` holds real numbers, and not a tracer's or a transform's placeholders."""
+    if is_dynamo_compiling() or transforms_active() or value.is_meta:
+        return False
+    return current_trace() is None and not is_fake(value)
+
+
+def assert_when_run(condition: Tensor, message: str) -> bool:
+    """Have the graph that is being traced check `condition`. False where it cannot."""
+    if not is_dynamo_compiling() and (transforms_active() or TORCH_VERSION < (2, 1)):
+        return False
+    torch._assert_async(condition, message)
+    return True

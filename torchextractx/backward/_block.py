@@ -6,7 +6,7 @@ runs no hook of ours, so only the block around it can tell the user.
 
 from __future__ import annotations
 
-from torchextractx._python.warn import Site, is_ours, warn
+from torchextractx._python.warn import SourceLine, is_ours, warn
 from torchextractx._torch.backward import count_backward_passes
 from torchextractx._torch.frames import callers, inline_only
 
@@ -58,7 +58,7 @@ class BlockProgress:
         warn(message, self.site)
 
 
-def _with_statement() -> Site:
+def _with_statement() -> SourceLine:
     """The user's line that is opening the block."""
     for frame in callers():
         file = frame.f_code.co_filename

@@ -1,0 +1,224 @@
+"""`extract`: a module that returns the outputs of chosen modules, and computes no further.
+
+The model is changed only while a call runs. Eager code gives the chosen modules a listener on their
+site, which compiled blocks obey too. When Dynamo traces the extractor itself, it gives them a hook
+that exists only in the trace.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from torchextractx._attach.outputs import first_tensor
+from torchextractx._attach.select import Where, select
+from torchextractx._attach.site import site_for
+from torchextractx._attach.upkeep import without_fast_paths
+from torchextractx._attach.wrapper import ModelWrapper, wrapper_class
+from torchextractx._distributed.wrappers import any_sharded
+from torchextractx._modes import compiled
+from torchextractx._modes.select import mode
+from torchextractx._modes.support import internals
+from torchextractx._python.models import Model, as_module
+from torchextractx._recompute.functions import refusal
+from torchextractx._recompute.slots import loses_gradient, placeholder
+from torchextractx._store.origin import current_origin
+from torchextractx._terms.ops import mark
+from torchextractx._torch.frames import inline_only, is_dynamo_compiling
+from torchextractx._torch.modules import HOOKS, children_of, prepend_hook_traced, unwrapped
+from torchextractx._torch.tracers import is_exporting
+
+
+def extract(model: Model, where: Where) -> nn.Module:
+    """A module that takes `model`'s arguments and returns features from inside it, by path.
+
+    A feature is the first tensor that the module returns in its first call, and keeps its gradient.
+    The forward stops as soon as it has them all. It needs no context, and `model` stays as it was.
+
+    Args:
+        model: Any model. It becomes the child `model` of the result, and is not copied.
+        where: The modules, chosen as for `tap`.
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    >>> features = tx.extract(model, ["0", "1"])(torch.randn(3, 4))
+    >>> {path: tuple(feature.shape) for path, feature in features.items()}
+    {'0': (3, 8), '1': (3, 8)}
+    """
+    root = as_module(model, "extract")
+    if any(isinstance(m, DataParallel | DistributedDataParallel) for m in root.modules()):
+        raise ValueError(
+            "extract cannot reach into DataParallel or DistributedDataParallel, which would not "
+            "see the features. Extract from the plain model, and wrap the result."
+        )
+    paths = tuple(path for path, _ in select(root, where, "extract"))
+    extractor = wrapper_class(Extractor, root)(root)
+    extractor.paths = paths
+    return extractor
+
+
+class _Finished(BaseException):
+    """Ends the forward. It is no `Exception`, so that the model's own handlers let it pass."""
+
+
+class Extractor(ModelWrapper):
+    paths: tuple[str, ...]
+
+    def forward(self, *args: object, **kwargs: object) -> dict[str, Tensor]:
+        return _run(self.model, self.paths, args, kwargs)
+
+
+def _run(
+    model: nn.Module, paths: tuple[str, ...], args: tuple[object, ...], kwargs: dict[str, object]
+) -> dict[str, Tensor]:
+    modules = [_module_at(model, path) for path in paths]
+    features: list[Tensor | None] = [None for _ in paths]
+    if is_dynamo_compiling():
+        _run_traced(model, modules, features, args, kwargs)
+    else:
+        with _listening(model, modules, features), contextlib.suppress(_Finished):
+            model(*args, **kwargs)
+    found = {paths[i]: feature for i, feature in enumerate(features) if feature is not None}
+    if missing := [path for path in paths if path not in found]:
+        raise RuntimeError(
+            f"extract got no feature from {missing}, which never ran. A parent may use a module's "
+            "weights without calling it. Choose the parent instead."
+        )
+    return found
+
+
+# If the model breaks the graph, this runs eagerly as a whole, and the model is compiled in pieces.
+inline_only(_run, callees=False)
+
+
+def _module_at(model: nn.Module, path: str) -> nn.Module:
+    """Looked up in each call, since another library may have swapped the module."""
+    module = unwrapped(model)
+    for name in path.split(".") if path else ():
+        child = children_of(module).get(name)
+        if child is None:
+            raise ValueError(f"extract: the model no longer has a module {path!r}.")
+        module = unwrapped(child)
+    return module
+
+
+def _copy_of(module: nn.Module, output: object) -> Tensor:
+    """A later layer may change the output in place."""
+    tensor = first_tensor(output, module, "extract")
+    if is_dynamo_compiling() and not is_exporting():
+        return mark("output", tensor, "feature", None)
+    return tensor.clone()
+
+
+# Under Dynamo
+
+
+def _run_traced(
+    model: nn.Module,
+    modules: list[nn.Module],
+    features: list[Tensor | None],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> None:
+    dynamo = internals()
+    home = compiled.new_collector(model)  # marks the subgraph that the features must reach
+
+    def keep(module: nn.Module, inputs: object, output: object) -> None:
+        index = [other is module for other in modules].index(True)
+        if features[index] is None:
+            feature = _copy_of(module, output)
+            compiled.now_in_graph(home, "extract", features.__setitem__, index, feature)
+        # No exception can leave a checkpoint in a graph. The rest is then left as dead code.
+        done = all([feature is not None for feature in features])
+        if done and not (dynamo.in_subgraph(home) or is_exporting()):
+            raise _Finished
+
+    for module in modules:
+        dynamo.with_side_effects(prepend_hook_traced, module, keep)
+    try:  # noqa: SIM105 (Dynamo cannot trace `suppress` here)
+        model(*args, **kwargs)
+    except _Finished:
+        pass
+    dynamo.undo_writes(modules, HOOKS)
+
+
+# In eager code
+
+_lock = threading.Lock()
+
+
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        self.running: list[_Call] = []
+
+
+_calls = _Calls()
+
+
+class _Call:
+    def __init__(
+        self, modules: list[nn.Module], features: list[Tensor | None], sharded: bool
+    ) -> None:
+        self.indices = {id(module): index for index, module in enumerate(modules)}
+        self.features, self.sharded = features, sharded
+        self.origin = current_origin()
+
+    def keep(self, module: nn.Module, feature: Tensor) -> None:
+        index = self.indices.get(id(module))
+        if index is None or self.features[index] is not None:
+            return
+        if self.sharded and feature.requires_grad:
+            raise RuntimeError(
+                "extract cannot differentiate features of an FSDP model, which would not see "
+                "them. Run it under torch.no_grad(), or use tap(..., outputs=...)."
+            )
+        if loses_gradient(feature) and self.origin.functions_inside():
+            feature = placeholder(feature, refusal(f"extract from {type(module).__name__}"))
+        self.features[index] = feature
+
+    def may_stop(self) -> bool:
+        # An export trips over a module call that never ends, and FSDP must end each that it began.
+        # Their unused tail is dead code, or wasted.
+        complete = all(feature is not None for feature in self.features)
+        return complete and not (self.sharded or is_exporting())
+
+
+def _listen(module: nn.Module, output: object) -> None:
+    mode().after_graph("extract", _keep, module, _copy_of(module, output))
+
+
+def _keep(module: nn.Module, feature: Tensor) -> None:
+    for call in _calls.running:
+        call.keep(module, feature)
+    if _calls.running and _calls.running[-1].may_stop():
+        raise _Finished
+
+
+@contextlib.contextmanager
+def _listening(
+    model: nn.Module, modules: list[nn.Module], features: list[Tensor | None]
+) -> Iterator[None]:
+    everything = list(model.modules())
+    with contextlib.ExitStack() as stack:
+        with _lock:
+            for module in modules:
+                site = site_for(module)
+                site.listeners.append(_listen)
+                site.update()
+                stack.callback(_stop_listening, module)
+                stack.callback(site.covered())
+            for undo in without_fast_paths(everything):
+                stack.callback(undo)
+        _calls.running.append(_Call(modules, features, any_sharded(map(type, everything))))
+        stack.callback(_calls.running.pop)
+        yield
+
+
+def _stop_listening(module: nn.Module) -> None:
+    with _lock:
+        site = site_for(module)
+        site.listeners.remove(_listen)
+        site.update()

@@ -1,0 +1,67 @@
+"""Whether this torch can record inside a graph, and the fallback to graph breaks if it cannot."""
+
+from __future__ import annotations
+
+import sys
+import types
+from typing import Any
+
+import torch
+
+from torchextractx._python.warn import warn
+from torchextractx._torch.frames import constant_to_dynamo, inline_only, opaque_to_dynamo
+from torchextractx._torch.version import TORCH_VERSION
+
+OLDEST_COMPILED_TORCH = (2, 11)
+
+_support: list[bool] = []
+
+
+@constant_to_dynamo
+def _is_supported() -> bool:
+    if not _support:
+        reason = _load_dynamo_internals()
+        _support.append(reason is None)
+        if reason is not None:
+            _exclude_package_from_compilation()
+            warn(
+                f"torchextractx cannot record inside compiled graphs on torch {torch.__version__}"
+                f" ({reason}). Each call becomes a graph break: results are right, but slower, "
+                "and fullgraph=True fails. Use a supported torch, 2.11 or later."
+            )
+    return _support[0]
+
+
+def _load_dynamo_internals() -> str | None:
+    if TORCH_VERSION < OLDEST_COMPILED_TORCH:
+        return "the release is too old"
+    try:
+        from torchextractx._torch import dynamo  # noqa: F401
+    except (ImportError, AttributeError) as error:
+        return str(error)
+    return None
+
+
+def _exclude_package_from_compilation() -> None:
+    """Older releases cannot skip a frame together with all that it calls."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torchextractx.") and module is not None:
+            for member in list(vars(module).values()):
+                for item in vars(member).values() if isinstance(member, type) else [member]:
+                    item = item.fget if isinstance(item, property) else item
+                    if isinstance(item, types.FunctionType) and item.__module__ == name:
+                        inline_only(item, callees=False)
+
+
+@opaque_to_dynamo
+def _break_graph() -> None:
+    sys._getframe()  # for releases that ignore the decorator: none can trace this
+
+
+def internals() -> Any:
+    """Dynamo's internals. Without them the graph breaks, and the user's call runs eagerly."""
+    if not _is_supported():
+        _break_graph()
+    from torchextractx._torch import dynamo
+
+    return dynamo

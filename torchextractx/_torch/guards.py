@@ -1,0 +1,60 @@
+"""The guards of a graph that records: none on our own code, and some that Dynamo leaves out."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from types import ModuleType
+
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import is_from_local_source
+from torch._guards import Guard, Source
+
+# Dynamo names the globals of the module `a.b` `G['__import_a_dot_b']`.
+_OWN_GLOBAL = re.compile(r"G\['__import_(torchextractx(?:_dot_\w+)?)'\]([.\w]*)")
+
+
+def drop_own_guards(graph: OutputGraph) -> None:
+    """Dynamo would check each of our functions and constants before each run of the graph, which
+    triples the guards of a small block. Traced code reads no global of ours that can change."""
+    for guard in list(graph.guards):
+        alias = getattr(guard.create_fn, "keywords", {}).get("source_b")
+        if _is_ours(guard.name) or (alias is not None and _is_ours(alias.name)):
+            graph.guards.inner.discard(guard)
+
+
+def _is_ours(source: str) -> bool:
+    """Not what lies in a module or class that we import: the user's code may reach it through our
+    name, if we were the first in the graph to use it."""
+    match = _OWN_GLOBAL.match(source)
+    holder: object = match and sys.modules.get(match[1].replace("_dot_", "."))
+    if match is None or holder is None:
+        return False
+    for name in match[2].split(".")[1:-1]:
+        holder = getattr(holder, name, None)
+        if isinstance(holder, ModuleType | type):
+            home = holder.__module__ if isinstance(holder, type) else holder.__name__
+            if home.partition(".")[0] != "torchextractx":
+                return False
+    return True
+
+
+def guard_same(first: Source, second: Source) -> None:
+    """Dynamo guards that two sources hold one object, unless only one of them is a global."""
+    if is_from_local_source(first) != is_from_local_source(second):
+        install_guard(first.make_guard(functools.partial(_compare, operator="is", other=second)))
+
+
+def guard_distinct(first: Source | None, second: Source | None) -> None:
+    """Dynamo never guards that two sources hold different objects."""
+    if first is not None and second is not None:
+        install_guard(
+            first.make_guard(functools.partial(_compare, operator="is not", other=second))
+        )
+
+
+def _compare(builder: GuardBuilder, guard: Guard, operator: str, other: Source) -> None:
+    code = f"{builder.arg_ref(guard)} {operator} {builder.arg_ref(other.name)}"
+    builder.add_python_lambda_leaf_guard_to_root([code], [code])
