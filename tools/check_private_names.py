@@ -123,7 +123,8 @@ def foreign_names(tree: ast.Module, own: set[str], is_internals: bool) -> Iterat
     pieces = {piece for node in joins for piece in ast.iter_child_nodes(node)}
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
-            if is_foreign(node.attr) or (is_private(node.attr) and root_name(node) in from_torch):
+            via_torch = root_name(node) in from_torch and node.attr not in OWN_NAMES
+            if is_foreign(node.attr) or (is_private(node.attr) and via_torch):
                 yield node.end_lineno or node.lineno, node.attr
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in pieces:
             is_path = re.fullmatch(r"[\w.]+", node.value) is not None
