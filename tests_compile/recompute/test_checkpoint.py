@@ -1,10 +1,12 @@
 """Checkpoints around compiled blocks and inside graphs."""
 
 import pytest
+import torch
 from torch.utils.checkpoint import checkpoint
 
-from tests.helpers.recompute import Relay, relay_gradients
-from tests.models import Stack, check_step, close, with_twin
+import torchextractx as tx
+from tests.helpers.recompute import Relay, check_scenes, relay_gradients
+from tests.models import Layer, Script, Stack, batch, check_step, close, gradients, with_twin
 
 pytestmark = pytest.mark.needs_torch(2, 11)
 
@@ -48,3 +50,47 @@ def test_compiled_blocks_in_reentrant_checkpoints_get_exact_gradients(compiler, 
     for forwards in (1, 2):
         check_step(model, twin, forwards=forwards, backward_inside=backward_inside)
     assert compiler.count == 2  # one for the first pass, without gradients
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("open", "none"),
+        ("none", "open"),
+        ("paused", "open"),
+        ("open", "paused"),
+        ("ignoring", "open"),
+    ],
+)
+def test_a_compiled_block_finds_the_context_of_its_first_pass(compiler, first, second, reentrant):
+    check_scenes(first, second, reentrant, compiler)
+
+
+def test_a_tensor_that_a_compiled_block_shares_from_a_reentrant_checkpoint(compiler):
+    def body(self, x):
+        tx.get_context(self)["skip"] = self.layer.critic(x)
+        return self.layer.mix(x)
+
+    (model, twin), x = with_twin(Script(body, layer=Layer())), batch(requires_grad=True)
+    with tx.ExtraContext(model) as ours, tx.ExtraContext(twin) as theirs:
+        y = checkpoint(compiler(model), x, use_reentrant=True) * ours["skip"]
+        (y + twin(x) * theirs["skip"]).sum().backward()
+    close(gradients(model), gradients(twin))
+
+
+def test_is_recomputing_is_right_or_refused(compiler):
+    seen, x = [], batch(requires_grad=True)
+
+    def forward(x):
+        seen.append(tx.is_recomputing())
+        return x.sin()
+
+    def step(x):
+        return checkpoint(forward, x, use_reentrant=False)
+
+    with pytest.raises(Exception, match=r"is_recomputing\(\) cannot be part of a graph"):
+        compiler(step)(x)
+    torch._dynamo.reset()
+    compiler(step, fullgraph=False)(x).sum().backward()
+    assert seen == [False, True]

@@ -36,7 +36,9 @@ def _load_dynamo_internals() -> str | None:
     if TORCH_VERSION < OLDEST_COMPILED_TORCH:
         return "the release is too old"
     try:
-        from torchextractx._torch import dynamo  # noqa: F401
+        from torchextractx._torch import dynamo
+
+        dynamo.check_names()
     except (ImportError, AttributeError) as error:
         return str(error)
     return None
