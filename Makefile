@@ -1,27 +1,49 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
+INSTALL := $(BIN)/pip install --quiet torch==$(TORCH)
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-backward-thread test-stacks lint bench
 
-demo: .venv/demo-$(TORCH)
+demo: .venv/with-demo
 	$(BIN)/python examples/mixture_of_experts.py $(ARGS)
 
-test: .venv/dev-$(TORCH)
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+test: .venv/with-dev
+	$(PYTEST) $(ARGS)
 
-lint: .venv/dev-$(TORCH)
+# On a GPU, autograd runs backward on a thread of its own. This does the same on the CPU.
+test-backward-thread: .venv/with-dev
+	$(PYTEST) --backward-on-thread -m "not network" \
+		$(foreach suite,tests tests_compile,$(suite)/attach $(suite)/backward $(suite)/recompute) $(ARGS)
+
+# DeepSpeed looks for ninja on the PATH.
+test-stacks: .venv/with-deepspeed
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest tests_stacks $(ARGS)
+
+lint: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/python tools/check_private_names.py
 
-bench: .venv/demo-$(TORCH)
+bench: .venv/with-demo
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-.venv/demo-$(TORCH) .venv/dev-$(TORCH): .venv/%-$(TORCH): pyproject.toml
+# Empty files in .venv say what it holds. Only one torch can be installed, so only one has a file.
+.venv/torch-$(TORCH):
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==$(TORCH)
-	$(BIN)/pip install --quiet torch==$(TORCH) --editable ".[$*]"
+	rm -f .venv/torch-*
+	$(INSTALL)
+	touch $@
+
+.venv/with-demo .venv/with-dev .venv/with-stacks: .venv/with-%: pyproject.toml .venv/torch-$(TORCH)
+	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+# DeepSpeed has no wheel, and its setup imports the installed torch.
+.venv/with-deepspeed: .venv/with-dev .venv/with-stacks
+	$(INSTALL) setuptools wheel
+	DS_BUILD_OPS=0 $(INSTALL) --no-build-isolation deepspeed
 	touch $@

@@ -48,15 +48,17 @@ def make_step(
     torch.manual_seed(0)
     if size == "demo":
         source = load("demo", ROOT / "examples" / "mixture_of_experts.py")
+        if contender == PUBLISHED:
+            source.tx = models  # 0.2.0 has no `tx.add_loss(module, ...)`
         by_hand = contender == BY_HAND
         model = models.by_hand_language_model(source) if by_hand else source.LanguageModel()
         torch.manual_seed(0)
         x = torch.randint(source.BYTES, (source.BATCH, source.CONTEXT)).to(device)
     else:
-        source, (width, rows) = models, SIZES[size]
+        width, rows = SIZES[size]
         model = (models.ByHandNet if contender == BY_HAND else models.Net)(width, depth)
         x = torch.randn(rows, width).to(device).requires_grad_()
-    source.get_context = package.get_context
+    models.get_context = package.get_context
     model.to(device)
     for module in {"eager": [], "whole": [model], "per block": model.blocks}[mode]:
         module.compile(fullgraph=True, dynamic=False)

@@ -61,6 +61,14 @@ class ByHandNet(Net):
         return x, torch.stack(losses).sum(), torch.stack(metrics).mean()
 
 
+def add_loss(module: nn.Module, name: str, value: Tensor) -> None:
+    get_context(module).add_loss(name, value)
+
+
+def add_metric(module: nn.Module, name: str, value: Tensor) -> None:
+    get_context(module).add_metric(name, value)
+
+
 def by_hand_language_model(demo) -> nn.Module:
     """The demo's model, with its terms returned through each forward."""
 

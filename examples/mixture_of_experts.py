@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchextractx import ExtraContext, get_context
+import torchextractx as tx
 
 BYTES, CONTEXT, BATCH = 256, 64, 16
 WIDTH, HEADS, DEPTH, EXPERTS, TOP_K = 64, 4, 2, 8, 2
@@ -43,9 +43,9 @@ class MixtureOfExperts(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y, balance, z, load = self.mix(x)
-        get_context(self).add_loss("balance", balance)
-        get_context(self).add_loss("router_z", z)
-        get_context(self).add_metric("load", load)
+        tx.add_loss(self, "balance", balance)
+        tx.add_loss(self, "router_z", z)
+        tx.add_metric(self, "load", load)
         return y
 
 
@@ -58,12 +58,15 @@ class Block(nn.Module):
 
     def attend(self, x: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, HEADS, -1))
-        heads = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True)
-        return x + self.project(heads.transpose(1, 2).flatten(-2))
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)
+        heads = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        update: Tensor = self.project(heads.transpose(1, 2).flatten(-2))
+        return x + update
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.attend(x)
-        return x + self.moe(self.moe_norm(x))
+        update: Tensor = self.moe(self.moe_norm(x))
+        return x + update
 
 
 class LanguageModel(nn.Module):
@@ -78,7 +81,8 @@ class LanguageModel(nn.Module):
         x = self.embedding(tokens) + self.position
         for block in self.blocks:
             x = block(x)
-        return self.head(x)
+        logits: Tensor = self.head(x)
+        return logits
 
 
 def train(text: Tensor, balance: float, steps: int, compiled: bool) -> dict[str, Tensor]:
@@ -91,7 +95,7 @@ def train(text: Tensor, balance: float, steps: int, compiled: bool) -> dict[str,
     history, start = [], time.monotonic()
     for step in range(1, steps + 1):
         windows = text[torch.randint(len(text) - CONTEXT, (BATCH, 1)) + torch.arange(CONTEXT + 1)]
-        with ExtraContext(model) as ctx:
+        with tx.ExtraContext(model) as ctx:
             logits = model(windows[:, :-1])
             loss = F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
             (loss + ctx.total_loss({"balance": balance, "router_z": 1e-3})).backward()
@@ -113,7 +117,7 @@ def train(text: Tensor, balance: float, steps: int, compiled: bool) -> dict[str,
 def plot(runs: dict[str, dict[str, Tensor]], path: str) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 3 * DEPTH), layout="constrained")
+    figure = Figure(figsize=(9, 2.2 * DEPTH), layout="constrained")
     columns = figure.subplots(DEPTH, len(runs), sharex=True, sharey=True, squeeze=False).T
     for column, (title, loads) in zip(columns, runs.items(), strict=True):
         for axes, (key, load) in zip(column, loads.items(), strict=True):
@@ -122,7 +126,7 @@ def plot(runs: dict[str, dict[str, Tensor]], path: str) -> None:
             axes.set(title=f"{key}, {title}", xlabel="step", ylabel="each expert's share")
             axes.label_outer()
     columns[0][0].legend()
-    figure.savefig(path, dpi=120)
+    figure.savefig(path, dpi=100)
 
 
 def has_cpp_compiler() -> bool:
@@ -139,6 +143,9 @@ def main() -> None:
     if options.steps < 1:
         parser.error("--steps must be at least 1")
 
+    # The model is too small to gain from more threads, and on a busy machine they wait for each
+    # other at every operation.
+    torch.set_num_threads(1)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     compiled = not options.eager and has_cpp_compiler()
     if compiled:
