@@ -16,8 +16,8 @@ jobs:
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 40
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: python -m venv .venv && .venv/bin/pip install torch==2.13.0 --editable ".[test]"

@@ -13,14 +13,20 @@ env:
   CPU_WHEELS: https://download.pytorch.org/whl/cpu
 
 jobs:
-  lint:
+  make:
+    name: ${{ matrix.target }}
     runs-on: ubuntu-latest
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [lint, test-backward-thread, test-stacks]
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: PIP_EXTRA_INDEX_URL="$CPU_WHEELS" make lint
+      - run: PIP_EXTRA_INDEX_URL="$CPU_WHEELS" make ${{ matrix.target }}
 
   test:
     runs-on: ubuntu-latest
@@ -30,12 +36,12 @@ jobs:
       matrix:
         include:
           - { python: "3.10", torch: "torch==2.0.1", extras: test, numpy: "numpy<2" }
-          - { python: "3.11", torch: "torch==2.11.0", extras: dev, numpy: numpy }
+          - { python: "3.10", torch: "torch==2.11.0", extras: dev, numpy: numpy }
           - { python: "3.11", torch: "torch==2.13.0", extras: dev, numpy: numpy }
-          - { python: "3.13", torch: torch, extras: dev, numpy: numpy }
+          - { python: "3.14", torch: torch, extras: dev, numpy: numpy }
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
       - run: pip install "${{ matrix.torch }}" --index-url "$CPU_WHEELS"
