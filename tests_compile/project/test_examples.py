@@ -8,13 +8,26 @@ import pytest
 from tests.helpers.project import ROOT
 
 pytestmark = pytest.mark.needs_torch(2, 11)
+STARTUP = ROOT / "tests/helpers/startup"
 
 
 def run(*args, **environment):
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
-    return subprocess.check_output(
-        [sys.executable, *map(str, args)], cwd=ROOT, env=environment, text=True, timeout=600
+    """The program's output. It must end well, and without a warning from this package."""
+    path = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": path, **environment}
+    command = [sys.executable, *map(str, args)]
+    result = subprocess.run(
+        command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600
     )
+    assert result.returncode == 0, result.stderr
+    assert "torchextractx warned" not in result.stderr, result.stderr
+    return result.stdout
+
+
+def test_a_warning_of_ours_fails_an_example_and_others_do_not():
+    run("-c", "import warnings; warnings.warn('advice from another library')")
+    with pytest.raises(AssertionError, match="No active ExtraContext"):
+        run("-c", "import torch, torchextractx as tx; tx.add_metric(torch.nn.ReLU(), 'm', 1.0)")
 
 
 def falls(output, label):
