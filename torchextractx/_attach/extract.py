@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -17,7 +17,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torchextractx._attach.outputs import first_tensor
 from torchextractx._attach.select import Where, select
 from torchextractx._attach.site import site_for
-from torchextractx._attach.upkeep import without_fast_paths
+from torchextractx._attach.upkeep import Undo, needs_slow_path, take_slow_path
 from torchextractx._attach.wrapper import ModelWrapper, wrapper_class
 from torchextractx._distributed.wrappers import any_sharded
 from torchextractx._modes import compiled
@@ -28,8 +28,10 @@ from torchextractx._recompute.functions import refusal
 from torchextractx._recompute.slots import loses_gradient, placeholder
 from torchextractx._store.origin import current_origin
 from torchextractx._terms.ops import mark
+from torchextractx._torch.checkpoints import in_invisible_checkpoint
 from torchextractx._torch.frames import inline_only, is_dynamo_compiling
 from torchextractx._torch.modules import HOOKS, children_of, prepend_hook_traced, unwrapped
+from torchextractx._torch.outbox import StopForward
 from torchextractx._torch.tracers import is_exporting
 
 
@@ -60,10 +62,6 @@ def extract(model: Model, where: Where) -> nn.Module:
     return extractor
 
 
-class _Finished(BaseException):
-    """Ends the forward. It is no `Exception`, so that the model's own handlers let it pass."""
-
-
 class Extractor(ModelWrapper):
     paths: tuple[str, ...]
 
@@ -79,8 +77,14 @@ def _run(
     if is_dynamo_compiling():
         _run_traced(model, modules, features, args, kwargs)
     else:
-        with _listening(model, modules, features), contextlib.suppress(_Finished):
+        stack = contextlib.ExitStack()
+        try:
+            _begin(stack, model, modules, features)
             model(*args, **kwargs)
+        except StopForward:
+            pass
+        finally:
+            _end(stack)
     found = {paths[i]: feature for i, feature in enumerate(features) if feature is not None}
     if missing := [path for path in paths if path not in found]:
         raise RuntimeError(
@@ -94,6 +98,7 @@ def _run(
 inline_only(_run, callees=False)
 
 
+@inline_only
 def _module_at(model: nn.Module, path: str) -> nn.Module:
     """Looked up in each call, since another library may have swapped the module."""
     module = unwrapped(model)
@@ -134,20 +139,18 @@ def _run_traced(
         # No exception can leave a checkpoint in a graph. The rest is then left as dead code.
         done = all([feature is not None for feature in features])
         if done and not (dynamo.in_subgraph(home) or is_exporting()):
-            raise _Finished
+            raise StopForward
 
     for module in modules:
         dynamo.with_side_effects(prepend_hook_traced, module, keep)
     try:  # noqa: SIM105 (Dynamo cannot trace `suppress` here)
         model(*args, **kwargs)
-    except _Finished:
+    except StopForward:
         pass
     dynamo.undo_writes(modules, HOOKS)
 
 
 # In eager code
-
-_lock = threading.Lock()
 
 
 class _Calls(threading.local):
@@ -181,9 +184,9 @@ class _Call:
 
     def may_stop(self) -> bool:
         # An export trips over a module call that never ends, and FSDP must end each that it began.
-        # Their unused tail is dead code, or wasted.
+        # An old checkpoint must save all that it will recompute. The tail is dead code, or wasted.
         complete = all(feature is not None for feature in self.features)
-        return complete and not (self.sharded or is_exporting())
+        return complete and not (self.sharded or is_exporting() or in_invisible_checkpoint())
 
 
 def _listen(module: nn.Module, output: object) -> None:
@@ -194,31 +197,61 @@ def _keep(module: nn.Module, feature: Tensor) -> None:
     for call in _calls.running:
         call.keep(module, feature)
     if _calls.running and _calls.running[-1].may_stop():
-        raise _Finished
+        raise StopForward
+
+
+@inline_only
+def _begin(
+    stack: contextlib.ExitStack[bool | None],
+    model: nn.Module,
+    modules: list[nn.Module],
+    features: list[Tensor | None],
+) -> None:
+    everything = list(model.modules())
+    for module in modules:
+        stack.enter_context(_shared_change(module, _start_listening))
+    for module in [module for module in everything if needs_slow_path(module)]:
+        stack.enter_context(_shared_change(module, take_slow_path))
+    _calls.running.append(_Call(modules, features, any_sharded(map(type, everything))))
+    stack.callback(_calls.running.pop)
+
+
+@inline_only
+def _end(stack: contextlib.ExitStack[bool | None]) -> None:
+    stack.close()
+
+
+def _start_listening(module: nn.Module) -> Undo:
+    site = site_for(module)
+    before, site.listener = site.listener, _listen  # a recomputation may have put it there
+    site.update()
+    uncover = site.covered()
+
+    def stop() -> None:
+        uncover()
+        site.listener = before
+        site.update()
+
+    return stop
+
+
+_lock = threading.Lock()
+_changes: dict[object, tuple[int, Undo]] = {}  # with the number of calls that need each
 
 
 @contextlib.contextmanager
-def _listening(
-    model: nn.Module, modules: list[nn.Module], features: list[Tensor | None]
-) -> Iterator[None]:
-    everything = list(model.modules())
-    with contextlib.ExitStack() as stack:
-        with _lock:
-            for module in modules:
-                site = site_for(module)
-                site.listeners.append(_listen)
-                site.update()
-                stack.callback(_stop_listening, module)
-                stack.callback(site.covered())
-            for undo in without_fast_paths(everything):
-                stack.callback(undo)
-        _calls.running.append(_Call(modules, features, any_sharded(map(type, everything))))
-        stack.callback(_calls.running.pop)
-        yield
-
-
-def _stop_listening(module: nn.Module) -> None:
+def _shared_change(module: nn.Module, change: Callable[[nn.Module], Undo]) -> Iterator[None]:
+    """Threads may extract from one model at once. The first makes a change, the last undoes it."""
+    key = (id(module), change)
     with _lock:
-        site = site_for(module)
-        site.listeners.remove(_listen)
-        site.update()
+        users, undo = _changes.get(key) or (0, change(module))
+        _changes[key] = (users + 1, undo)
+    try:
+        yield
+    finally:
+        with _lock:
+            users, undo = _changes.pop(key)
+            if users > 1:
+                _changes[key] = (users - 1, undo)
+            else:
+                undo()

@@ -40,16 +40,31 @@ def first_tensor(output: object, module: nn.Module, wanted_by: str) -> Tensor:
 
 
 def with_tensor_replaced(output: Any, old: Tensor, new: Tensor) -> object:
-    """`output` with `new` in the place of its first tensor, `old`. The original is left alone."""
+    """`output` with `new` in each place of `old`. The original is left alone."""
     if old is new or isinstance(output, Tensor):
-        return output if old is new else new
+        return new if output is old else output
     items = _items(output)
-    index = [_find_tensor(item) is not None for _, item in items].index(True)
-    key, changed = items[index][0], with_tensor_replaced(items[index][1], old, new)
+    changed = {key: with_tensor_replaced(item, old, new) for key, item in items if _has(item, old)}
+    if not changed:
+        return output
     if isinstance(output, (tuple, list)):
-        values = [changed if position == index else item for position, item in items]
+        values = [changed.get(index, item) for index, item in items]
         kind: Any = type(output)
         return kind(*values) if hasattr(output, "_fields") else kind(values)
-    if dataclasses.is_dataclass(output):
-        return dataclasses.replace(output, **{key: changed})  # type: ignore[type-var]
-    return type(output)({**output, key: changed})
+    if not dataclasses.is_dataclass(output):
+        return type(output)({**output, **changed})
+    if isinstance(output, Mapping):  # as in transformers and diffusers
+        return type(output)(**{**output, **changed})
+    # Its constructor may compute from the fields, and must not do that twice.
+    twin = object.__new__(type(output))
+    for name, item in items:
+        object.__setattr__(twin, name, changed.get(name, item))
+    for name in [name for name in getattr(output, "__dict__", ()) if name not in dict(items)]:
+        object.__setattr__(twin, name, getattr(output, name))
+    return twin
+
+
+def _has(output: object, tensor: Tensor) -> bool:
+    if isinstance(output, Tensor):
+        return output is tensor
+    return any([_has(item, tensor) for _, item in _items(output)])
