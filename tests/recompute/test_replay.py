@@ -144,8 +144,9 @@ def test_backward_is_linear_in_the_number_of_checkpoints(reentrant, setting):
             before = sys.gettrace()
             sys.settrace(trace)
             try:
-                # Not through `backward()`, which a test run may move to an untraced thread.
-                torch.autograd.Variable._execution_engine.run_backward(
+                # On torch's own engine: --backward-on-thread would use an untraced thread.
+                engine = torch.autograd.Variable._execution_engine
+                getattr(engine, "engine", engine).run_backward(
                     (total,), (torch.ones(()),), False, False, (), True, True
                 )
             finally:
