@@ -1,5 +1,6 @@
 """`nn.DataParallel`'s own replication and threads, with the CPU standing in for the devices."""
 
+import pytest
 from torch import nn
 
 import torchextractx as tx
@@ -33,3 +34,14 @@ def test_replicas_record_for_their_originals():
     sum(twin.terms(x)[1] for x in inputs).backward()
     close(gradients(model), gradients(twin))
     assert set(seen) == {replica.layers[1].mix for replica in replicas}
+
+
+def test_outputs_of_replicas_warn_of_their_order_once():
+    model = Stack()
+    tx.tap(model, "layers.1.mix", outputs="h")
+    with tx.ExtraContext(nn.DataParallel(model)) as ctx:
+        with pytest.warns(UserWarning, match="DataParallel the parts of 'h'.*order") as caught:
+            run_threads(*[lambda: replicate(model)(batch())] * 2)
+        assert len(caught) == 1
+        assert list(ctx.get_outputs(by_module=True)) == ["layers.1.mix/h"]
+        ctx.total_loss()

@@ -1,4 +1,4 @@
-"""DDP, FSDP, DataParallel and DTensor."""
+"""DDP, FSDP, DeepSpeed's engine, DataParallel and DTensor."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+from torchextractx._torch.version import TORCH_VERSION
 
 # The method of DDP that receives the wrapped module's output; torch 2.0 has none.
 DDP_OUTPUT_METHOD = "_post_forward"
@@ -26,8 +28,41 @@ def ddp_will_reduce(ddp: DistributedDataParallel) -> bool:
     return ddp.require_backward_grad_sync
 
 
-def is_fsdp_class(cls: type) -> bool:
-    return any(base.__name__ == "FSDPModule" for base in cls.__mro__)
+def is_sharding_class(cls: type) -> bool:
+    """Whether it is a class that `fully_shard` made, FSDP1's wrapper or DeepSpeed's engine."""
+    names = ("FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine")
+    return any([base.__name__ in names for base in cls.__mro__])
+
+
+def is_deepspeed_engine(cls: type) -> bool:
+    return any([base.__name__ == "DeepSpeedEngine" for base in cls.__mro__])
+
+
+def scale_like_deepspeed(engine: nn.Module, tensors: list[Tensor]) -> None:
+    """For a plain `loss.backward()`, the engine divides the gradient at its outputs by the number
+    of accumulation steps. Releases that allow only `engine.backward(loss)` have no such hook."""
+    if (divide := getattr(engine, "_backward_prologue_per_tensor", None)) is not None:
+        for tensor in tensors:
+            if tensor.requires_grad:
+                tensor.register_hook(divide)
+
+
+def is_fsdp1(module: nn.Module) -> bool:
+    return "_fsdp_wrapped_module" in module._modules
+
+
+def show_to_fsdp1(wrapper: nn.Module, outputs: object) -> None:
+    """Have `wrapper` gather its parameters before backward passes any tensor in `outputs`.
+
+    Its forward has just done so for what it returned, and `outputs` must hold that again.
+    """
+    from torch.distributed.fsdp._runtime_utils import _register_pre_backward_hooks
+
+    handle: Any = wrapper._handles if TORCH_VERSION < (2, 1) else wrapper._handle
+    handles = handle if isinstance(handle, list) else [handle] if handle else []
+    # A checkpoint recomputes while the parameters are gathered for backward already.
+    if not any(each._training_state.name == "BACKWARD_PRE" for each in handles):
+        _register_pre_backward_hooks(wrapper, wrapper, outputs, handle)
 
 
 def is_fsdp_hook(hook: object) -> bool:
