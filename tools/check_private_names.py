@@ -41,8 +41,8 @@ def is_private(name: str) -> bool:
 KNOWN_TORCH_NAMES = {*filter(is_private, dir(nn.Module())), "_is_replica", "_orig_mod"}
 KNOWN_TORCH_NAMES |= UNDOCUMENTED
 
-# Ours, though nothing in the source shows it: an op, and an attribute that saved models hold.
-OWN_NAMES = {"_hand_in", "_fusable_without_taps"}
+# Ours, though nothing in the source shows it: an op, and attributes that saved objects hold.
+OWN_NAMES = {"_hand_in", "_fusable_without_taps", "_loss_weights"}
 
 
 def strings(*nodes: ast.AST | None) -> list[str]:

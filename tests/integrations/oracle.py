@@ -1,16 +1,19 @@
 """The hand-written loop that both trainers must match, and readers of what they logged."""
 
+import contextlib
 import os
 import pickle
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
 import torchextractx as tx
+from tests.helpers.ranks import WORLD
 from tests.models import WIDTH, Layer, close
 
 RATE = 0.1
@@ -61,6 +64,29 @@ def by_hand(model, windows, terms, weights=WEIGHTS, divisor=None):
         optimizer.step()
         optimizer.zero_grad()
     return seen
+
+
+def by_layer(net, batches):
+    """The means over `batches` of each layer's terms and the whole model's, by their log keys."""
+    rows = []
+    for x in batches:
+        _, aux, size = net.terms(x)
+        rows.append({"loss/aux": aux.item(), "size": size.item()})
+        for index, layer in enumerate(net.layers):
+            x, aux, size = layer.terms(x)
+            path = f"net.layers.{index}"
+            rows[-1] |= {f"loss/{path}/aux": aux.item(), f"{path}/size": size.item()}
+    return means(rows, rows[0])
+
+
+def check_steps(steps, twin, windows, input_of=lambda batch: batch, divisor=None):
+    """`steps` holds what `on_step` got in each call, with a copy of the net at that time."""
+    for (metrics, net), window in zip(steps, windows, strict=True):
+        expected = by_layer(twin.net, map(input_of, window))
+        keys = ["net.layers.0/size", "net.layers.1/size"]
+        close(metrics, {key: torch.tensor(expected[key]) for key in keys})
+        by_hand(twin, [window], twin.terms, divisor=divisor)
+        check_parameters(net, twin.net)
 
 
 def chunks(items, size):
@@ -115,6 +141,19 @@ class HostReads(TorchFunctionMode):
         if function.__name__ in self.WAITING and caller.startswith(os.path.dirname(tx.__file__)):
             self.times.add(self.clock())
         return function(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def launched(rank, **more):
+    """The environment of `torchrun`. The process group exists already."""
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": WORLD, "LOCAL_WORLD_SIZE": WORLD}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": 1, **more}
+    with mock.patch.dict(os.environ, {name: str(value) for name, value in variables.items()}):
+        try:
+            yield
+        finally:
+            if (state := sys.modules.get("accelerate.state")) is not None:
+                state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def run_example(name):

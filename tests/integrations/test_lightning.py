@@ -17,9 +17,11 @@ from tests.integrations.oracle import (
     HostReads,
     Varied,
     by_hand,
+    by_layer,
     check_clean,
     check_entry,
     check_parameters,
+    check_steps,
     chunks,
     joined,
     means,
@@ -82,7 +84,10 @@ def loader(data=DATA):
 def trainer_for(weights=WEIGHTS, callbacks=(), package=pl, **options):
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
     defaults = {"accelerator": "cpu", "max_epochs": 1, "enable_checkpointing": False, **quiet}
-    callbacks = [*callbacks, ExtraContextCallback(weights)]
+    ours = {
+        name: options.pop(name) for name in ("by_module", "ignore", "on_step") if name in options
+    }
+    callbacks = [*callbacks, ExtraContextCallback(weights, **ours)]
     return package.Trainer(callbacks=callbacks, **{**defaults, **options})
 
 
@@ -131,8 +136,14 @@ def test_mixed_precision(precision):
     assert scaler is None or scaler.get_scale() == 256
 
 
-def test_gradient_checkpointing():
-    trainer, seen = check_fit(Model(reentrant=False), log_every_n_steps=3)
+class NeedsInputGradient(Model):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch.requires_grad_(), batch_idx)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(reentrant):
+    trainer, seen = check_fit(NeedsInputGradient(reentrant=reentrant), log_every_n_steps=3)
     check_entry(trainer.callback_metrics, means(joined(seen)))
 
 
@@ -255,6 +266,32 @@ def test_only_a_loss_that_counts_twice_is_reported():
     check_parameters(model, twin)
 
 
+@pytest.mark.needs_torch(2, 11)
+@pytest.mark.parametrize("whole", [True, False], ids=["the module", "an inner model"])
+def test_a_compiled_step_may_read_the_losses_but_not_add_them(backend, whole):
+    class Logging(Reading):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            tx.get_context(self).log("seen", tx.get_context(self).losses["aux"][0])
+            return loss
+
+    def prepare(model):
+        if whole:
+            return torch.compile(model, backend=backend, fullgraph=True)
+        model.net.compile(backend=backend, fullgraph=True)
+        return model
+
+    check_fit(Logging(adds=False), prepare=prepare)
+    assert len(backend.graphs) == 1
+    with pytest.warns(UserWarning, match="'aux'.*counts twice"):
+        trainer_for().fit(prepare(Logging(adds=True)), loader())
+    model = Logging(adds=True)
+    twin = copy.deepcopy(model)
+    trainer_for({"aux": 0}).fit(prepare(model), loader())
+    by_hand(twin, chunks(BATCHES, 1), twin.terms)
+    check_parameters(model, twin)
+
+
 class Manual(Reading):
     def __init__(self, adds):
         super().__init__(adds)
@@ -283,6 +320,16 @@ def test_manual_optimization_that_would_lose_them_is_refused(weights, error):
     with pytest.raises(error, match=r"manual optimization.*total_loss\(weights\)"):
         trainer_for(weights).fit(model, loader())
     check_clean(model)
+
+
+def test_manual_optimization_reports_a_forward_after_the_last_read():
+    class Late(Manual):
+        def training_step(self, batch, batch_idx):
+            super().training_step(batch, batch_idx)
+            self.net(batch)
+
+    with pytest.warns(UserWarning, match="'aux' train nothing"):
+        trainer_for(None).fit(Late(adds=True), loader())
 
 
 def on_two_ranks(rank, folder, options):
@@ -372,7 +419,8 @@ def test_a_term_that_is_no_longer_recorded_is_no_longer_logged():
     logger = pl.loggers.CSVLogger("csv")
     trainer_for(logger=logger, log_every_n_steps=2).fit(Early(), loader())
     assert {step: row["early"] for step, row in csv_rows(logger, "early").items()} == {1: "0.5"}
-    assert list(csv_rows(logger, "direct")) == list(csv_rows(logger, "size")) == [1, 3, 5]
+    assert list(csv_rows(logger, "direct")) == [1, 3, 5]
+    assert list(csv_rows(logger, "size")) == [1, 3, 5, 6]  # the last when training ends
 
 
 def test_evaluation_has_its_prefix_and_leaves_its_loss_alone():
@@ -403,11 +451,11 @@ def test_prediction_has_a_context():
     close(trainer_for().predict(model, loader()), [model.terms(x)[2] for x in BATCHES])
 
 
-def test_only_logging_steps_wait_for_the_device():
+def test_only_logging_steps_and_the_end_wait_for_the_device():
     trainer = trainer_for(log_every_n_steps=40, max_epochs=1)
     with HostReads(lambda: trainer.global_step) as reads:
         trainer.fit(Model(depth=1, layer=Varied), loader(samples(90)))
-    assert reads.times == {40}
+    assert reads.times == {40, 45}
 
 
 def test_a_name_that_the_module_logs_is_refused():
@@ -418,6 +466,81 @@ def test_a_name_that_the_module_logs_is_refused():
 
     with pytest.raises(ValueError, match="'loss' would be logged as 'val_loss'"):
         trainer_for().validate(Evaluated(layer=Clashing), loader())
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_validation_epoch_end"])
+def test_a_name_that_the_module_logs_later_is_refused(hook):
+    key = "size" if "train" in hook else "val_size"
+    model = type("Late", (Evaluated,), {hook: lambda self: self.log(key, 1.0)})()
+    with pytest.raises(ValueError, match=f"logged as '{key}'"):
+        trainer_for(num_sanity_val_steps=0).fit(model, loader(), loader())
+
+
+def test_by_module():
+    class Frozen(Evaluated):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.0)
+
+    model, trainer = Frozen(), trainer_for(by_module=True)
+    trainer.fit(model, loader(), loader())
+    check_entry(trainer.callback_metrics, by_layer(model.net, BATCHES))
+    check_entry(trainer.callback_metrics, by_layer(model.net, BATCHES), "val_")
+
+
+def test_ignore_follows_the_step_and_skips_the_work():
+    def costly(*call):
+        calls.append(trainer.global_step)
+        return 1.0
+
+    model, calls, logger = Evaluated(), [], pl.loggers.CSVLogger("csv")
+    tx.tap(model, "net", metrics={"costly": costly})
+    options = {"logger": logger, "log_every_n_steps": 1}
+    trainer = trainer_for(ignore=lambda step: () if step % 3 == 2 else "*/costly", **options)
+    trainer.fit(model, loader(), loader())
+    assert calls == list(csv_rows(logger, "costly")) == [2, 5]
+
+
+def test_on_step_follows_each_optimizer_step():
+    model, steps = Model(), []
+    twin = copy.deepcopy(model)
+    check_fit(model, on_step=lambda metrics: steps.append((metrics, copy.deepcopy(model.net))))
+    check_steps(steps, twin, chunks(BATCHES, 3), divisor=3)
+
+
+def test_modules_find_the_batch():
+    model, seen = Evaluated(), []
+    tx.tap(model, "net", lambda module, *call: seen.append(tx.get_context(module)["batch"]))
+    trainer_for(num_sanity_val_steps=0).fit(model, loader(), loader())
+    close(seen, BATCHES * 2)
+
+
+def test_a_pass_with_gradients_off_stays_out():
+    class Taught(Model):
+        def training_step(self, batch, batch_idx):
+            with torch.no_grad():
+                self.net(5 * batch)
+                tx.add_loss(self, "idle", batch.sum())
+                tx.add_metric(self, "alone", 3.0)
+            return super().training_step(batch, batch_idx)
+
+    trainer, seen = check_fit(Taught())
+    check_entry(trainer.callback_metrics, {"alone": 3, **means(joined(seen))})
+    assert "loss/idle" not in trainer.callback_metrics
+
+
+@pytest.mark.parametrize("validates", [False, True])
+def test_a_short_epoch_reaches_the_callbacks_and_at_last_the_logger(validates):
+    model, logger = Evaluated(), pl.loggers.CSVLogger("csv")
+    twin = copy.deepcopy(model)
+    saver = pl.callbacks.ModelCheckpoint("saved", monitor="loss/aux", save_top_k=2)
+    options = {"callbacks": [saver], "enable_checkpointing": True, "logger": logger}
+    trainer_for(max_epochs=2, **options).fit(model, loader(), loader() if validates else None)
+    seen = joined(by_hand(twin, chunks(BATCHES * 2, 1), twin.terms))
+    scores = [means(seen[:7])["loss/aux"], means(seen)["loss/aux"]]
+    assert [score.item() for score in saver.best_k_models.values()] == pytest.approx(scores)
+    ((step, row),) = csv_rows(logger, "loss/aux").items()
+    assert step == 13
+    check_entry(row, {"epoch": 1, **means(seen)})
 
 
 # Setting up and leaving

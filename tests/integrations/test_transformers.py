@@ -1,6 +1,4 @@
 import copy
-import os
-from unittest import mock
 
 import pytest
 import torch
@@ -14,11 +12,14 @@ from tests.integrations.oracle import (
     HostReads,
     Varied,
     by_hand,
+    by_layer,
     check_clean,
     check_entry,
     check_parameters,
+    check_steps,
     chunks,
     joined,
+    launched,
     means,
     run_example,
     samples,
@@ -26,7 +27,7 @@ from tests.integrations.oracle import (
     tensorboard_scalars,
     varied_metrics,
 )
-from tests.models import WIDTH, Layer, Stack
+from tests.models import WIDTH, Layer, Stack, close
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
@@ -110,8 +111,12 @@ def trainer_for(model, weights=WEIGHTS, cls=ExtraContextTrainer, data=DATA, **op
         "dataloader_pin_memory": False,
     }
     held_out = options.pop("eval_dataset", None)
-    arguments = transformers.Seq2SeqTrainingArguments(**{**defaults, **options})
-    trainer = cls(model, arguments, train_dataset=data, eval_dataset=held_out, loss_weights=weights)
+    ours = ("by_module", "ignore", "on_step", "per_token")
+    keywords = {name: options.pop(name) for name in ours if name in options}
+    keywords |= {"train_dataset": data, "eval_dataset": held_out, "loss_weights": weights}
+    trainer = cls(
+        model, transformers.Seq2SeqTrainingArguments(**{**defaults, **options}), **keywords
+    )
     trainer._get_train_sampler = torch.utils.data.SequentialSampler
     return trainer
 
@@ -153,7 +158,7 @@ def test_accumulation_matches_a_hand_written_loop(cls, weights):
 
 def test_label_smoothing():
     model = Model()
-    model.config = transformers.PreTrainedConfig()
+    model.config = transformers.PretrainedConfig()
     twin = copy.deepcopy(model)
     trainer_for(model, label_smoothing_factor=0.2).train()
     by_hand(twin, WINDOWS, lambda batch, window: twin.terms(batch, smoothing=0.2))
@@ -299,16 +304,11 @@ def on_two_ranks(rank, folder, cls):
     twin = copy.deepcopy(model)
     if rank == 1:
         tx.tap(model, "net", metrics={"lonely": lambda *call: 7})
-    launch = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-    launch |= {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": 1}
-    with mock.patch.dict(os.environ, {name: str(value) for name, value in launch.items()}):
-        try:
-            trainer = trainer_for(model, schedule, data=data, output_dir=folder, ddp_backend="gloo")
-            trainer.train()
-            assert isinstance(trainer.model_wrapped, nn.parallel.DistributedDataParallel)
-            metrics = trainer.evaluate(data)
-        finally:
-            forget_accelerator()
+    with launched(rank):
+        trainer = trainer_for(model, schedule, data=data, output_dir=folder, ddp_backend="gloo")
+        trainer.train()
+        assert isinstance(trainer.model_wrapped, nn.parallel.DistributedDataParallel)
+        metrics = trainer.evaluate(data)
     seen = by_hand(twin, chunks(batches(data), 6), twin.terms, schedule)
     check_parameters(model, twin)
     check_entry(entries(trainer)[3], {"lonely": 7, **means(joined(seen))})
@@ -380,15 +380,16 @@ def test_a_second_run_and_a_users_own_entries_leave_the_window_right():
     trainer.train()
     trainer.train()
     seen = by_hand(twin, WINDOWS * 2, twin.terms)
-    (entry,) = entries(trainer, "loss/aux").values()
+    entry, final = entries(trainer, "loss/aux").values()
     check_entry(entry, means(joined(seen[3:5])))
+    check_entry(final, means(seen[5]))
 
 
-def test_only_logging_steps_wait_for_the_device():
+def test_only_logging_steps_and_the_end_wait_for_the_device():
     trainer = trainer_for(Model(depth=1, layer=Varied), num_train_epochs=3, logging_steps=8)
     with HostReads(lambda: trainer.state.global_step) as reads:
         trainer.train()
-    assert reads.times == {8}
+    assert reads.times == {8, 9}
 
 
 @pytest.mark.parametrize(("run", "key"), [("train", "loss"), ("evaluate", "eval_loss")])
@@ -397,6 +398,199 @@ def test_a_name_that_the_trainer_logs_is_refused(run, key):
     tx.tap(model, Layer, metrics={"loss": lambda *call: 1.0})
     with pytest.raises(ValueError, match=f"'loss' would be logged as '{key}'"):
         getattr(trainer_for(model, eval_dataset=DATA), run)()
+
+
+def test_by_module():
+    model = Model()
+    model.register_forward_hook(lambda module, *call: tx.add_metric(module, "top", 2.0))
+    trainer = trainer_for(model, by_module=True, learning_rate=0.0)
+    trainer.train()
+    expected = {"top": 2, **by_layer(model.net, [batch["x"] for batch in batches(DATA)])}
+    check_entry(entries(trainer)[3], expected)
+    check_entry(trainer.evaluate(DATA), expected, "eval_")
+
+
+def test_ignore_follows_the_step_and_skips_the_work():
+    def costly(*call):
+        calls.append(trainer.state.global_step)
+        return 1.0
+
+    model, calls = Model(), []
+    tx.tap(model, "net", metrics={"costly": costly})
+    trainer = trainer_for(model, ignore=lambda step: () if step == 1 else "*/costly")
+    trainer.args.logging_steps = 1
+    trainer.train()
+    assert "eval_costly" not in trainer.evaluate(DATA)
+    assert calls == [1] * 3 and list(entries(trainer, "costly")) == [2]
+
+
+def test_on_step_follows_each_optimizer_step():
+    model, steps = Model(), []
+    twin = copy.deepcopy(model)
+    check_train(model, on_step=lambda metrics: steps.append((metrics, copy.deepcopy(model.net))))
+    check_steps(steps, twin, WINDOWS, lambda batch: batch["x"])
+
+
+def test_modules_find_the_batch():
+    def note(module, args, output):
+        batch = tx.get_context(module)["batch"]
+        seen.append({"x": batch["x"], "labels": batch["labels"]})
+
+    model, seen = Model(), []
+    model.config = transformers.PretrainedConfig()
+    tx.tap(model, "net", note)
+    trainer = trainer_for(model, label_smoothing_factor=0.2)  # which pops the labels
+    trainer.train()
+    trainer.evaluate(DATA)
+    close(seen, batches(DATA) * 2)
+
+
+class Taught(Model):
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.Identity()
+
+    def forward(self, x, labels=None):
+        with torch.no_grad():
+            self.net(5 * x)
+            tx.add_loss(self.teacher, "idle", x.new_tensor(100.0))
+            tx.add_metric(self.teacher, "alone", 3.0)
+        return super().forward(x, labels)
+
+
+def test_a_pass_with_gradients_off_stays_out():
+    entry = entries(check_train(Taught(), by_module=True))[3]
+    assert entry["alone"] == 3 and not any("idle" in key for key in entry)
+
+
+def test_a_metric_from_backward_is_logged():
+    def record(gradient):
+        tx.add_metric(model, "norm", gradient.norm())
+
+    model = Model()
+    twin = copy.deepcopy(model)
+    model.net.layers[0].critic.bias.register_hook(record)
+    trainer = trainer_for(model, max_steps=1, gradient_accumulation_steps=1, logging_steps=1)
+    trainer.train()
+    main, aux, _ = twin.terms(WINDOWS[0][0])
+    (main + WEIGHTS["aux"] * aux).backward()
+    check_entry(entries(trainer)[1], {"norm": twin.net.layers[0].critic.bias.grad.norm().item()})
+
+
+def test_a_run_shorter_than_the_logging_interval_is_logged_at_its_end():
+    model = Model()
+    twin = copy.deepcopy(model)
+    trainer = trainer_for(model, logging_steps=100)
+    result = trainer.train()
+    check_entry(trainer.state.log_history[-1], means(joined(by_hand(twin, WINDOWS, twin.terms))))
+    trainer.log(result.metrics)
+    assert "loss/aux" not in trainer.state.log_history[-1]
+
+
+class Late(transformers.Trainer):
+    """Changes each entry after the mixin has seen it."""
+
+    def log(self, logs, *args):
+        super().log(self.change(logs), *args)
+
+
+@pytest.mark.parametrize("run", ["train", "evaluate"])
+def test_a_name_that_the_trainer_adds_later_is_refused(run):
+    trainer = trainer_for(Model(), cls=type("Mixed", (ExtraContextTrainerMixin, Late), {}))
+    trainer.eval_dataset = DATA
+    trainer.change = lambda logs: {key: round(value, 4) for key, value in logs.items()}
+    getattr(trainer, run)()
+    trainer.change = lambda logs: {**logs, "size": -1.0, "eval_size": -1.0}
+    with pytest.raises(ValueError, match=r"logged as '(eval_)?size'"):
+        getattr(trainer, run)()
+
+
+def test_a_name_in_another_entry_is_refused():
+    class Chatty(ExtraContextTrainer):
+        def training_step(self, *args, **kwargs):
+            if self.state.global_step == 2:
+                self.log({"size": -1.0})
+            return super().training_step(*args, **kwargs)
+
+    with pytest.raises(ValueError, match="logged as 'size'"):
+        trainer_for(Model(), cls=Chatty, logging_steps=2).train()
+
+
+# By the token
+
+
+def padded_sentences():
+    ids = torch.randint(3, 11, (8, 6), generator=torch.Generator().manual_seed(0))
+    lengths = torch.tensor([6, 2, 3, 6, 5, 2, 2, 4])
+    labels = ids.masked_fill(torch.arange(6) >= lengths[:, None], -100)
+    labels[:, 0] = -100
+    return [{"input_ids": row, "labels": label} for row, label in zip(ids, labels, strict=True)]
+
+
+def mean_over_labels(output, labels):
+    return 1000 * output[:, :-1][labels[:, 1:] != -100].abs().mean()
+
+
+def check_per_token(rows, accumulation, **options):
+    def loss(module, args, output):
+        return mean_over_labels(output, tx.get_context(module)["batch"]["labels"])
+
+    model, data, found = language_model(), padded_sentences(), []
+    twin, whole = copy.deepcopy(model), transformers.default_data_collator(data)
+    tx.tap(model, "*.1.mlp", losses={"aux": loss})
+    options |= {"per_device_train_batch_size": rows, "gradient_accumulation_steps": accumulation}
+    trainer = trainer_for(model, data=data, per_token=True, logging_steps=1, **options)
+    before = trainer_for(copy.deepcopy(model), per_token=True, **options).evaluate(data)
+    trainer.train()
+    twin.model.layers[1].mlp.register_forward_hook(lambda module, args, out: found.append(out))
+    main = twin(**whole).loss
+    aux = mean_over_labels(found[0], whole["labels"])
+    by_hand(twin, [[None]], lambda *args: (main, aux, aux))
+    check_parameters(model, twin)
+    check_entry(entries(trainer)[1], {"loss/aux": aux.item()})
+    check_entry(before, {"loss/aux": aux.item()}, "eval_")
+
+
+def test_per_token_counts_the_labels_as_the_trainer_does():
+    def record(module, args, kwargs, output):
+        tokens = tx.get_context(module)["batch"]["labels"].ne(-100).sum()
+        shifted = kwargs["num_items_in_batch"] == 30 - 8  # a causal model predicts no first token
+        shares.append((tokens - 2 * shifted) / kwargs["num_items_in_batch"])
+        scales.append(torch.ones((), requires_grad=True))
+        tx.add_loss(module, "aux", scales[-1])
+
+    model, data, shares, scales = language_model(), padded_sentences(), [], []
+    for row in data:
+        row["labels"][0] = 3
+    tx.tap(model, "", record, with_kwargs=True)
+    trainer_for(model, None, data=data, per_token=True, gradient_accumulation_steps=4).train()
+    close([scale.grad for scale in scales], shares)
+
+
+@pytest.mark.parametrize(("rows", "accumulation"), [(8, 1), (2, 4), (3, 3)])
+def test_per_token_does_not_depend_on_the_split(rows, accumulation):
+    check_per_token(rows, accumulation)
+
+
+def per_token_on_two_ranks(rank, folder):
+    steps = []
+    with launched(rank):
+        check_per_token(2, 2, output_dir=folder, ddp_backend="gloo")
+        model = Model()
+        twin = copy.deepcopy(model)
+        trainer = trainer_for(
+            model,
+            data=dataset(28),
+            output_dir=folder,
+            ddp_backend="gloo",
+            on_step=lambda metrics: steps.append((metrics, copy.deepcopy(model.net))),
+        )
+        trainer.train()
+    check_steps(steps, twin, chunks(batches(dataset(28)), 6), lambda batch: batch["x"])
+
+
+def test_per_token_and_on_step_cover_all_ranks(ranks, tmp_path):
+    ranks(per_token_on_two_ranks, str(tmp_path))
 
 
 # Setting up and leaving
@@ -416,6 +610,10 @@ def test_bad_arguments():
         trainer_for(Model(), [0.1])
     with pytest.raises(TypeError, match=r"class Late\(ExtraContextTrainerMixin, YourTrainer\)"):
         type("Late", (transformers.Trainer, ExtraContextTrainerMixin), {})
+    with pytest.raises(TypeError, match="on_step must be a function"):
+        trainer_for(Model(), on_step=True)
+    with pytest.raises(ValueError, match="ignore='size' can match nothing"):
+        trainer_for(Model(), ignore="size")
     with pytest.raises(TypeError, match="no transformers Trainer"):
         ExtraContextTrainerMixin()
 

@@ -8,8 +8,8 @@ from torch import nn
 import torchextractx as tx
 from tests.integrations.oracle import Varied, check_entry, samples, varied_metrics
 from tests.models import Script
-from torchextractx.integrations._stand_in import stand_in
 from torchextractx.integrations._window import CONDENSE_EVERY, Window
+from torchextractx.integrations._wrap_method import wrap_method
 
 
 def filled(model, batches):
@@ -66,10 +66,10 @@ def test_what_cannot_be_logged_is_refused(name, values, message):
         filled(nn.Sequential(Script(body)), values).drain(pooled=False, taken=())
 
 
-def test_a_stand_in_that_was_wrapped_since_calls_through_once_removed():
+def test_a_wrapper_that_was_wrapped_since_calls_through_once_removed():
     owner = nn.Identity()
-    first = stand_in(owner, "forward", lambda original, x: original(x) + 1)
-    with stand_in(owner, "forward", lambda original, x: original(x) * 10):
+    first = wrap_method(owner, "forward", lambda original, x: original(x) + 1)
+    with wrap_method(owner, "forward", lambda original, x: original(x) * 10):
         assert owner(1) == 20
         first.remove()
         assert owner(1) == 10

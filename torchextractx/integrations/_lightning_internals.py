@@ -6,44 +6,58 @@ when the term is no longer recorded, and at the end of an epoch it knows no data
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
-def is_logging_step(trainer: Any) -> bool:
+
+def is_logging_step(trainer: Trainer) -> bool:
     """Whether Lightning writes to its loggers after the training batch that is ending."""
     if trainer.fit_loop._should_accumulate() and trainer.lightning_module.automatic_optimization:
         return False
     return bool(trainer._logger_connector.should_update_logs or trainer.fast_dev_run)
 
 
-def evaluation_suffixes(trainer: Any) -> list[str]:
+def evaluation_suffixes(trainer: Trainer) -> list[str]:
     """What Lightning appends to the keys of each dataloader of the running evaluation."""
-    loop = trainer._active_loop
+    loop: Any = trainer._active_loop
     if loop._is_sequential and loop.num_dataloaders > 1:
         return [f"/dataloader_idx_{index}" for index in range(loop.num_dataloaders)]
     return [""]
 
 
-def logged_keys(trainer: Any, suffix: str = "") -> set[str]:
+def logged_keys(trainer: Trainer, suffix: str = "") -> set[str]:
     """The keys of the running loop's `self.log` calls."""
-    metas = [result.meta for result in trainer._results.values()]
+    metas = [result.meta for result in (trainer._results or {}).values()]
     names = {meta.forked_name(on_step) for meta in metas for on_step in (False, True)}
     return {name + suffix for name in names.union(meta.name for meta in metas)}
 
 
-def log_training(trainer: Any, entry: dict[str, float]) -> None:
-    trainer._logger_connector.log_metrics(_show_to_callbacks(trainer, entry))
+def position(trainer: Trainer) -> tuple[int, int]:
+    """The step and the epoch under which the loggers file the running training batch."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped, trainer.current_epoch
 
 
-def log_evaluation(trainer: Any, entry: dict[str, float], dataloader: int) -> None:
+def log_training(trainer: Trainer, entry: dict[str, float], step: int, epoch: int) -> None:
+    values = show_to_callbacks(trainer, entry)
+    if values and trainer.loggers:
+        trainer._logger_connector._logged_metrics.update(values)
+        for logger in trainer.loggers:
+            logger.log_metrics({**entry, "epoch": epoch}, step=step)
+            logger.save()
+
+
+def log_evaluation(trainer: Trainer, entry: dict[str, float], dataloader: int) -> None:
     """Add to the dataloader's results, which Lightning goes on to log, print and return."""
-    results = trainer._active_loop._logged_outputs
-    results[min(dataloader, len(results) - 1)].update(_show_to_callbacks(trainer, entry))
+    loop: Any = trainer._active_loop
+    results = loop._logged_outputs
+    results[min(dataloader, len(results) - 1)].update(show_to_callbacks(trainer, entry))
 
 
-def _show_to_callbacks(trainer: Any, entry: dict[str, float]) -> dict[str, torch.Tensor]:
+def show_to_callbacks(trainer: Trainer, entry: dict[str, float]) -> dict[str, torch.Tensor]:
     # Callbacks move what they monitor to the device, and MPS has no float64.
     dtype = torch.float32 if trainer.strategy.root_device.type == "mps" else torch.float64
     tensors = {key: torch.tensor(value, dtype=dtype, device="cpu") for key, value in entry.items()}

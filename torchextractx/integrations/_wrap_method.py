@@ -1,4 +1,4 @@
-"""Replacing a method of one object for a while."""
+"""Wrapping a method of one object for a while."""
 
 from __future__ import annotations
 
@@ -7,25 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from torchextractx._python.handle import Handle
+from torchextractx._python.patch import replace
 
 
-def stand_in(owner: object, name: str, wrapper: Callable[..., Any]) -> Handle:
+def wrap_method(owner: object, name: str, wrapper: Callable[..., Any]) -> Handle:
     """Make `owner.name(...)` call `wrapper(original, ...)`, until the handle is removed."""
-    attributes, original = vars(owner), getattr(owner, name)
-    was_own, removed = name in attributes, False
+    original, wrappers = getattr(owner, name), [wrapper]
 
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return original(*args, **kwargs) if removed else wrapper(original, *args, **kwargs)
+    def method(*args: object, **kwargs: object) -> Any:
+        # If someone has wrapped this since, it outlives the handle, and then only calls through.
+        return wrapper(original, *args, **kwargs) if wrappers else original(*args, **kwargs)
 
-    def remove() -> None:
-        nonlocal removed
-        removed = True
-        if attributes.get(name) is not method:
-            return  # something that has wrapped it since stays, and calls through
-        if was_own:
-            attributes[name] = original
-        else:
-            del attributes[name]
-
-    attributes[name] = functools.update_wrapper(method, original, updated=())
-    return Handle([remove])
+    undo = replace(vars(owner), name, functools.update_wrapper(method, original, updated=()))
+    return Handle([undo, wrappers.clear])

@@ -1,0 +1,57 @@
+"""What a training run keeps from one batch to the next, for its log and for `on_step`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from torchextractx._contexts.extra import ExtraContext
+from torchextractx.integrations._options import Options
+from torchextractx.integrations._window import Window, collision
+
+
+class Keys:
+    """Who has logged under which key. A logger mixes two values that share one, whenever each is
+    written."""
+
+    def __init__(self) -> None:
+        self.ours: set[str] = set()
+        self.theirs: set[str] = set()
+
+    def note_theirs(self, keys: Iterable[str]) -> None:
+        self.theirs.update(keys)
+        if shared := self.ours & self.theirs:
+            raise collision("A recorded term", min(shared))
+
+
+class TrainingLog:
+    """With `pooled`, every rank must call `entry` and `end_optimizer_step` together."""
+
+    def __init__(self, options: Options, pooled: bool) -> None:
+        self.on_step, self.pooled = options.on_step, pooled
+        self.window = Window(options.by_module, training=True)
+        self.optimizer_step = Window(training=True)
+        self.keys = Keys()
+
+    def clear(self) -> None:
+        self.window.clear()
+        self.optimizer_step.clear()
+
+    def add(self, context: ExtraContext, weight: Tensor | None = None) -> None:
+        self.window.add(context, weight)
+        if self.on_step is not None:
+            self.optimizer_step.add_metrics(context)
+
+    def end_optimizer_step(self) -> None:
+        if self.on_step is not None:
+            metrics = self.optimizer_step.metrics_by_module(pooled=self.pooled)
+            self.optimizer_step.clear()
+            self.on_step(metrics)
+
+    def entry(self, beside: Iterable[str]) -> dict[str, float]:
+        """The window's values. `beside` are the keys that the trainer logs itself."""
+        self.keys.note_theirs(beside)
+        entry = self.window.read(pooled=self.pooled, taken=self.keys.theirs)
+        self.keys.ours.update(entry)
+        return entry
