@@ -18,7 +18,7 @@ def is_logging_step(trainer: Trainer) -> bool:
     """Whether Lightning writes to its loggers after the training batch that is ending."""
     if trainer.fit_loop._should_accumulate() and trainer.lightning_module.automatic_optimization:
         return False
-    return bool(trainer._logger_connector.should_update_logs or trainer.fast_dev_run)
+    return bool(trainer._logger_connector.should_update_logs or vars(trainer)["fast_dev_run"])
 
 
 def evaluation_suffixes(trainer: Trainer) -> list[str]:
