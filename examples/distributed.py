@@ -27,7 +27,7 @@ class Block(nn.Module):
         self.encoder, self.decoder = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
 
     def forward(self, x: Tensor) -> Tensor:
-        code = self.encoder(x).relu()
+        code: Tensor = self.encoder(x).relu()
         tx.add_loss(self, "reconstruction", F.mse_loss(self.decoder(code), x.detach()))
         tx.add_metric(self, "active", (code > 0).float().mean(), weight=len(x))
         return x + code
@@ -47,7 +47,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     blocks = [Block(), Block()]
-    model = nn.Sequential(*blocks, nn.Linear(WIDTH, 1, bias=False), nn.Tanh()).to(device)
+    model: nn.Module = nn.Sequential(*blocks, nn.Linear(WIDTH, 1, bias=False), nn.Tanh()).to(device)
     if wrapper == "ddp":
         model = DistributedDataParallel(model, find_unused_parameters=True)
     else:

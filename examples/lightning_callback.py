@@ -32,7 +32,8 @@ class Experts(nn.Module):
         tx.add_loss(self, "balance", count * (load * scores.mean(0)).sum())
         tx.add_metric(self, "load", load, weight=len(x))
         outputs = torch.stack([expert(x) for expert in self.experts], -1)
-        return (outputs * (chosen * scores).unsqueeze(1)).sum(-1)
+        gates: Tensor = chosen * scores
+        return (outputs * gates.unsqueeze(1)).sum(-1)
 
 
 class Regressor(L.LightningModule):
@@ -54,7 +55,7 @@ class Regressor(L.LightningModule):
         return torch.optim.Adam(self.parameters(), 0.01)
 
 
-def loader(rows: int) -> DataLoader:
+def loader(rows: int) -> DataLoader[tuple[Tensor, ...]]:
     x = torch.randn(rows, 8)
     return DataLoader(TensorDataset(x, x[:, :2].abs().sum(1, keepdim=True)), batch_size=32)
 
