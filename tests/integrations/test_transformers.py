@@ -445,6 +445,19 @@ def test_modules_find_the_batch():
     close(seen, batches(DATA) * 2)
 
 
+@pytest.mark.needs_torch(2, 11)
+def test_a_compiled_model_finds_each_batch_in_one_graph(backend):
+    def labels(module, args, output):
+        return tx.get_context(module)["batch"]["labels"].sum()
+
+    model = Model()
+    tx.tap(model, "net.layers.0", metrics={"labels": labels})
+    model.compile(backend=backend, fullgraph=True)
+    trainer = check_train(model, by_module=True, ignore=lambda step: "output/*")
+    check_entry(entries(trainer)[3], {"labels": sum(row["labels"] for row in DATA) / 7})
+    assert len(backend.graphs) == 1
+
+
 class Taught(Model):
     def __init__(self):
         super().__init__()
@@ -483,6 +496,7 @@ def test_a_run_shorter_than_the_logging_interval_is_logged_at_its_end():
     trainer = trainer_for(model, logging_steps=100)
     result = trainer.train()
     check_entry(trainer.state.log_history[-1], means(joined(by_hand(twin, WINDOWS, twin.terms))))
+    assert result.metrics["epoch"] == 1
     trainer.log(result.metrics)
     assert "loss/aux" not in trainer.state.log_history[-1]
 
