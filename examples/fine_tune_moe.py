@@ -6,6 +6,7 @@ python examples/fine_tune_moe.py
 """
 
 import tempfile
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,7 @@ from torchextractx.integrations.transformers import ExtraContextTrainer
 
 ROUTERS = "*.mlp.gate"
 EXPERTS = 8
-SIZES = {
+SIZES: dict[str, Any] = {
     "vocab_size": 32,
     "hidden_size": 32,
     "intermediate_size": 32,
@@ -49,7 +50,7 @@ def record_load(router: nn.Module, args: object, output: tuple[Tensor, ...]) -> 
     tx.add_metric(router, "load", counts / counts.sum(), weight=counts.sum())
 
 
-def train(model: nn.Module, **keywords: object) -> None:
+def train(model: nn.Module, **keywords: Any) -> None:
     with tx.tap(model, ROUTERS, record_load), tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
@@ -110,8 +111,8 @@ def with_biases() -> None:
 
     def update_biases(metrics: dict[str, Tensor]) -> None:
         for key, load in metrics.items():
-            router = model.get_submodule(key.removesuffix("/load"))
-            router.e_score_correction_bias += 0.01 * (load.mean() - load).sign()
+            bias = model.get_buffer(key.removesuffix("/load") + ".e_score_correction_bias")
+            bias += 0.01 * (load.mean() - load).sign()
 
     train(model, on_step=update_biases)
 
