@@ -36,7 +36,7 @@ def save_heat_map(effects: Tensor, words: list[str], path: str) -> None:
     figure = Figure(figsize=(7.5, 4), layout="constrained")
     axes, limit = figure.subplots(), effects.abs().max().item()
     image = axes.imshow(
-        effects, cmap="RdBu", vmin=-limit, vmax=limit, origin="lower", aspect="auto"
+        effects.numpy(), cmap="RdBu", vmin=-limit, vmax=limit, origin="lower", aspect="auto"
     )
     axes.set_xticks(range(len(words)), words)
     axes.set_yticks(range(len(LAYERS)), ["embedding", *(f"block {i}" for i in range(6))])

@@ -230,6 +230,26 @@ def test_quantization(inplace):
     assert not inplace or "forward" not in vars(model[1])
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::DeprecationWarning")
+def test_an_injection_comes_back_with_its_taps_after_quantization_has_swapped_the_module():
+    quantization = pytest.importorskip("torch.ao.quantization")
+    if not hasattr(quantization, "prepare_qat"):
+        pytest.skip("gone from torch")
+    (model, twin), x = with_twin(nn.Sequential(nn.Linear(6, 6))), batch()
+    tx.tap(model, "0", losses={"e": energy})
+    tx.inject_losses(model[0])
+    for net in (model, twin):
+        net.qconfig = quantization.QConfig(nn.Identity, quantization.default_weight_fake_quant)
+        quantization.prepare_qat(net, inplace=True)
+    tx.configure_null_context_behavior("silent")
+    with pytest.warns(UserWarning, match="The injection is back"):
+        model(x)
+    model(x).sum().backward()
+    y = twin(x)
+    (y.sum() + y.square().mean()).backward()
+    close(gradients(model), gradients(twin))
+
+
 def pickled(model):
     return pickle.loads(pickle.dumps(model))
 

@@ -46,6 +46,14 @@ def test_the_forward_stops_even_through_the_models_own_handler():
     assert seen == []
 
 
+@pytest.mark.needs_torch(2, 1)
+def test_a_hook_that_must_always_be_called_is():
+    model, called = foreign_model(), []
+    model[0].register_forward_hook(lambda module, *rest: called.append(module), always_call=True)
+    tx.extract(model, "0.inner")(batch())
+    assert called == [model[0]]
+
+
 def test_the_first_call_counts_and_later_changes_in_place_do_not():
     model = Script(lambda self, x: self.b(self.a(self.a(x).relu_())), a=Block(), b=Block())
     x = batch()

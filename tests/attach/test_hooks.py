@@ -186,6 +186,7 @@ def test_a_tap_added_between_forward_and_backward_changes_nothing(reentrant, ear
     close(gradients(model), gradients(twin))
 
 
+@pytest.mark.filterwarnings("ignore:Converting mask without torch.bool")  # torch 2.0's own doing
 @pytest.mark.parametrize("tap_first", [True, False])
 def test_a_padded_encoder_gives_plain_tensors(tap_first):
     layer = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)

@@ -1,8 +1,11 @@
 """Hooks and watched gradients in compiled models."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torchextractx as tx
 from tests.helpers.attach import (
@@ -175,6 +178,32 @@ def test_a_context_in_the_graph_follows_a_swap(compiler):
         model[0].inner = nn.Sequential(model[0].inner, nn.Tanh())
         extras = compiler(tx.with_extras(model))(x)[1]
     close(extras.outputs, {"h": model[0].inner(x)[None]})
+
+
+@pytest.mark.parametrize("context_in_graph", [True, False])
+def test_a_checkpoint_around_the_whole_block(compiler, context_in_graph):
+    (model, twin), x = with_twin(foreign_model()), batch(requires_grad=True)
+    call = model if context_in_graph else compiler(model)
+
+    def step(x):
+        with tx.ExtraContext(model) as ctx:
+            return call(x).sum() + ctx.total_loss()
+
+    with tx.tap(model, "*.inner", losses={"e": energy}):
+        checkpoint(compiler(step) if context_in_graph else step, x, use_reentrant=False).backward()
+    seen = hooked(twin, inner_paths(twin))
+    (twin(x).sum() + sum(h.square().mean() for h in seen)).backward()
+    close(gradients(model), gradients(twin))
+
+
+def test_a_shallow_copy_never_runs_as_its_original(compiler):
+    model, x = Script(lambda self, x: x.sin()), batch()
+    tx.tap(model, "", outputs="h")
+    copied = copy.copy(model)
+    copied.body = lambda self, x: x.cos()
+    with pytest.raises(Exception, match="once before compiling"):
+        compiler(lambda x: copied(x) + 1)(x)
+    close(compiler(lambda x: copied(x) - 1, fullgraph=False)(x), x.cos() - 1)
 
 
 def test_a_class_that_is_allowed_in_the_graph(compiler):

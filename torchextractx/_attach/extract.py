@@ -30,7 +30,13 @@ from torchextractx._store.origin import current_origin
 from torchextractx._terms.ops import mark
 from torchextractx._torch.checkpoints import in_invisible_checkpoint
 from torchextractx._torch.frames import inline_only, is_dynamo_compiling
-from torchextractx._torch.modules import HOOKS, children_of, prepend_hook_traced, unwrapped
+from torchextractx._torch.modules import (
+    HOOKS,
+    children_of,
+    has_cleanup_hook,
+    prepend_hook_traced,
+    unwrapped,
+)
 from torchextractx._torch.outbox import StopForward
 from torchextractx._torch.tracers import is_exporting
 
@@ -163,10 +169,12 @@ _calls = _Calls()
 
 class _Call:
     def __init__(
-        self, modules: list[nn.Module], features: list[Tensor | None], sharded: bool
+        self, everything: list[nn.Module], modules: list[nn.Module], features: list[Tensor | None]
     ) -> None:
         self.indices = {id(module): index for index, module in enumerate(modules)}
-        self.features, self.sharded = features, sharded
+        self.features, self.sharded = features, any_sharded(map(type, everything))
+        # FSDP must end each call that it began, and torch runs no cleanup hook for our exception.
+        self.must_finish = self.sharded or any(map(has_cleanup_hook, everything))
         self.origin = current_origin()
 
     def keep(self, module: nn.Module, feature: Tensor) -> None:
@@ -183,10 +191,10 @@ class _Call:
         self.features[index] = feature
 
     def may_stop(self) -> bool:
-        # An export trips over a module call that never ends, and FSDP must end each that it began.
-        # An old checkpoint must save all that it will recompute. The tail is dead code, or wasted.
+        # An export trips over a module call that never ends, and leaves the tail as dead code.
+        # An old checkpoint must have saved all that it will recompute.
         complete = all(feature is not None for feature in self.features)
-        return complete and not (self.sharded or is_exporting() or in_invisible_checkpoint())
+        return complete and not (self.must_finish or is_exporting() or in_invisible_checkpoint())
 
 
 def _listen(module: nn.Module, output: object) -> None:
@@ -212,7 +220,7 @@ def _begin(
         stack.enter_context(_shared_change(module, _start_listening))
     for module in [module for module in everything if needs_slow_path(module)]:
         stack.enter_context(_shared_change(module, take_slow_path))
-    _calls.running.append(_Call(modules, features, any_sharded(map(type, everything))))
+    _calls.running.append(_Call(everything, modules, features))
     stack.callback(_calls.running.pop)
 
 
