@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import torch
 
@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PEER = ROOT / ".peer"
 
 BY_HAND, OURS, PUBLISHED = "by hand", "this library", "0.2.0"
+CHAINED, NO_CONTEXT = "with get_context", "no context"
 MODES = ("eager", "whole", "per block")
 SIZES = {"small": (32, 32), "medium": (128, 256), "demo": None}  # width, rows
 
@@ -39,8 +40,22 @@ def library(contender: str) -> ModuleType:
     return sys.modules.get("published") or load("published", entry, keep=True)
 
 
+def module_first(package: ModuleType) -> SimpleNamespace:
+    """0.2.0 has no `add_loss(module, ...)`, which the demo calls."""
+    return SimpleNamespace(
+        add_loss=lambda module, *term: package.get_context(module).add_loss(*term),
+        add_metric=lambda module, *term: package.get_context(module).add_metric(*term),
+    )
+
+
 def make_step(
-    contender: str, size: str, mode: str, device: str = "cpu", depth: int = 12
+    contender: str,
+    size: str,
+    mode: str,
+    device: str = "cpu",
+    depth: int = 12,
+    block: str | None = None,
+    **context_options: object,
 ) -> tuple[Callable[[], None], torch.nn.Module]:
     """Forward and backward, with entering the context and reading losses and metrics."""
     package = library(contender)
@@ -49,16 +64,18 @@ def make_step(
     if size == "demo":
         source = load("demo", ROOT / "examples" / "mixture_of_experts.py")
         if contender == PUBLISHED:
-            source.tx = models  # 0.2.0 has no `tx.add_loss(module, ...)`
+            source.tx = module_first(package)
         by_hand = contender == BY_HAND
         model = models.by_hand_language_model(source) if by_hand else source.LanguageModel()
         torch.manual_seed(0)
         x = torch.randint(source.BYTES, (source.BATCH, source.CONTEXT)).to(device)
     else:
         width, rows = SIZES[size]
-        model = (models.ByHandNet if contender == BY_HAND else models.Net)(width, depth)
+        block = getattr(models, block or ("Block" if contender == OURS else "ChainedBlock"))
+        by_hand = contender == BY_HAND
+        model = models.ByHandNet(width, depth) if by_hand else models.Net(width, depth, block)
         x = torch.randn(rows, width).to(device).requires_grad_()
-    models.get_context = package.get_context
+    models.tx = package
     model.to(device)
     for module in {"eager": [], "whole": [model], "per block": model.blocks}[mode]:
         module.compile(fullgraph=True, dynamic=False)
@@ -67,12 +84,15 @@ def make_step(
         y, loss, _ = model(x)
         (y.mean() + loss).backward()
 
+    def bare_step() -> None:
+        model(x).mean().backward()
+
     def recorded_step() -> None:
-        with package.ExtraContext(model) as ctx:
+        with package.ExtraContext(model, **context_options) as ctx:
             total = model(x).mean()
             for loss in ctx.get_losses().values():
                 total = total + loss
             ctx.get_metrics()
             total.backward()
 
-    return by_hand_step if contender == BY_HAND else recorded_step, model
+    return {BY_HAND: by_hand_step, NO_CONTEXT: bare_step}.get(contender, recorded_step), model

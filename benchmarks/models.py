@@ -1,10 +1,10 @@
-"""The benchmark's blocks. Each contender gets its own copy of this module, with its own
-`get_context`, so that they share neither code objects nor compiled graphs."""
+"""The benchmark's blocks. Each contender gets its own copy of this module, with its own `tx`, so
+that they share neither code objects nor compiled graphs."""
 
 import torch
 from torch import Tensor, nn
 
-from torchextractx import get_context
+import torchextractx as tx
 
 EXPERTS = 4
 
@@ -28,9 +28,33 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y, loss, confidence = self.terms(x)
-        get_context(self).add_loss("aux", loss)
-        get_context(self).add_metric("confidence", confidence)
+        tx.add_loss(self, "aux", loss)
+        tx.add_metric(self, "confidence", confidence)
         return y
+
+
+class ChainedBlock(Block):
+    """The other spelling, which is the only one that 0.2.0 has."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        y, loss, confidence = self.terms(x)
+        tx.get_context(self).add_loss("aux", loss)
+        tx.get_context(self).add_metric("confidence", confidence)
+        return y
+
+
+class CostlyBlock(Block):
+    def forward(self, x: Tensor) -> Tensor:
+        y = super().forward(x)
+        tx.add_metric(self, "spectrum", lambda: torch.linalg.svdvals(y.detach()))
+        return y
+
+
+class SilentBlock(Block):
+    """The source of `Block` without its two calls."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.terms(x)[0]
 
 
 class Net(nn.Module):
@@ -59,14 +83,6 @@ class ByHandNet(Net):
             losses.append(loss)
             metrics.append(metric)
         return x, torch.stack(losses).sum(), torch.stack(metrics).mean()
-
-
-def add_loss(module: nn.Module, name: str, value: Tensor) -> None:
-    get_context(module).add_loss(name, value)
-
-
-def add_metric(module: nn.Module, name: str, value: Tensor) -> None:
-    get_context(module).add_metric(name, value)
 
 
 def by_hand_language_model(demo) -> nn.Module:

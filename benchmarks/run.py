@@ -1,206 +1,69 @@
-"""This library and the published 0.2.0 against returning the terms by hand.
+"""This library against doing the same by hand, and against the published 0.2.0.
 
-python benchmarks/run.py [steps calls scaling memory compile import] [--seconds 8] [--device cuda]
+python benchmarks/run.py [FIGURE ...] [--seconds 4] [--processes 5] [--device cuda]
 """
 
 import argparse
-import compileall
-import gc
-import os
+import multiprocessing
 import platform
-import shutil
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-import warnings
+from concurrent.futures import ProcessPoolExecutor
 
+import basics
+import features
 import torch
-from contenders import BY_HAND, MODES, OURS, PUBLISHED, SIZES, library, make_step
-from timing import interleave, keep_freed_memory, ratio
-from torch import nn
-
-CONTENDERS = (BY_HAND, OURS, PUBLISHED)
-
-
-def report(label: str, samples: dict[str, list[float]], base: str, unit: str = "ms") -> None:
-    scale = {"s": 1, "ms": 1e3, "us": 1e6, "MB": 1e-6}[unit]
-    ratios = [f"{name} {ratio(v, samples[base])}" for name, v in samples.items() if name != base]
-    median = statistics.median(samples[base]) * scale
-    print(f"{label:34} {base} {median:7.2f} {unit:2}   " + "   ".join(ratios), flush=True)
-
-
-def warmed_steps(options, size, mode, contenders=CONTENDERS, depth=12):
-    torch.compiler.reset()
-    steps, gradients = {}, []
-    for name in contenders:
-        step, model = make_step(name, size, mode, options.device, depth)
-        if size == "demo" and steps:  # its twin draws the random weights in another order
-            model.load_state_dict(gradients[0][0].state_dict())
-        for _ in range(3):
-            step()
-        gradients.append((model, [parameter.grad for parameter in model.parameters()]))
-        torch.testing.assert_close(gradients[-1][1], gradients[0][1], rtol=1e-3, atol=1e-3)
-        on_gpu = options.device != "cpu"
-        steps[name] = (lambda step=step: (step(), torch.cuda.synchronize())) if on_gpu else step
-    return steps
-
-
-def steps(options):
-    for size in options.sizes:
-        for mode in options.modes:
-            times = interleave(warmed_steps(options, size, mode), options.seconds)
-            report(f"step, {size}, {mode}", times, BY_HAND)
-
-
-def entering(count):
-    model = nn.Sequential(
-        *[nn.Sequential(*[nn.ReLU() for _ in range(9)]) for _ in range(count // 10)]
-    )
-
-    def block(package):
-        with package.ExtraContext(model):
-            pass
-
-    calls = {name: lambda name=name: block(library(name)) for name in (OURS, PUBLISHED)}
-    return {"list(modules())": lambda: list(model.modules()), **calls}
-
-
-def calls(options):
-    times = interleave(entering(1000), options.seconds / 4, repeats=5)
-    report("enter and exit, 1,000 modules", times, "list(modules())", "us")
-    for training in (True, False):
-        module, value = nn.ReLU().train(training), torch.ones(())
-
-        def thousand(get_context, module=module, value=value):
-            for _ in range(1000):
-                get_context(module).add_loss("z", value)
-
-        getters = {name: library(name).get_context for name in (PUBLISHED, OURS)}
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            runs = {
-                name: lambda getter=getter: thousand(getter) for name, getter in getters.items()
-            }
-            times = interleave(runs, options.seconds / 4)
-        each = {name: [sample / 1000 for sample in samples] for name, samples in times.items()}
-        report(f"no context, {'train' if training else 'eval'} mode", each, PUBLISHED, "us")
-
-
-def scaling(options):
-    """Ten times the work should take ten times as long."""
-
-    def terms(count):
-        model, value = nn.Sequential(*[nn.ReLU() for _ in range(count)]), torch.ones(())
-        package = library(OURS)
-
-        def block():
-            with package.ExtraContext(model) as ctx:
-                for module in model:
-                    package.get_context(module).add_metric("m", value)
-                ctx.get_metrics(by_module=True)
-
-        return block
-
-    for label, make in {"modules": lambda n: entering(n)[OURS], "terms": terms}.items():
-        gc.disable()  # a full collection walks all of torch, and only the larger run would meet one
-        times = interleave({"1,000": make(1000), "10,000": make(10_000)}, options.seconds / 4)
-        gc.enable()
-        report(f"scaling in {label}", times, "1,000")
-
-
-def peak_bytes(step, device):
-    if device != "cpu":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
-
-
-def memory(options):
-    for mode in options.modes:
-        contenders = warmed_steps(options, "medium", mode)
-        peaks = {name: [peak_bytes(step, options.device)] * 2 for name, step in contenders.items()}
-        report(f"peak tensor memory, {mode}", peaks, BY_HAND, "MB")
-
-
-def in_new_process(program, **environment):
-    environment = {**os.environ, "PYTHONPATH": os.path.dirname(__file__), **environment}
-    output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
-    return [float(word) for word in output.split()]
-
-
-START_COMPILER = """
-import time, torch, contenders
-torch.compile(lambda x: x.sin().sum())(torch.ones(64, requires_grad=True)).backward()
-"""
-FIRST_STEP = """
-torch.set_num_threads({threads})
-torch._dynamo.config.recompile_limit = 64
-step, _ = contenders.make_step({name!r}, "small", {mode!r}, {device!r})
-start = time.perf_counter()
-step()
-print(time.perf_counter() - start)
-"""
-
-
-def compile_time(options):
-    """The first step, in a new process whose caches hold only a trivial function."""
-    with tempfile.TemporaryDirectory() as folder:
-        cache, started = os.path.join(folder, "cache"), os.path.join(folder, "started")
-        in_new_process(START_COMPILER, TORCHINDUCTOR_CACHE_DIR=cache)
-        os.rename(cache, started)
-        for mode in [mode for mode in options.modes if mode != "eager"]:
-            times = {name: [] for name in CONTENDERS}
-            for name in CONTENDERS * options.rounds:
-                shutil.copytree(started, cache)
-                program = START_COMPILER + FIRST_STEP.format(name=name, mode=mode, **vars(options))
-                times[name] += in_new_process(program, TORCHINDUCTOR_CACHE_DIR=cache)
-                shutil.rmtree(cache)
-            report(f"cold compile, {mode}", times, BY_HAND, "s")
-
-
-IMPORT = """
-import sys, time
-start = time.perf_counter()
-import torch
-middle = time.perf_counter()
-import torchextractx
-print(middle - start, time.perf_counter() - start)
-assert "torch._dynamo" not in sys.modules
-"""
-
-
-def import_time(options):
-    compileall.compile_dir(os.path.dirname(library(OURS).__file__), quiet=1)  # as pip does
-    alone, both = zip(*[in_new_process(IMPORT) for _ in range(3 * options.rounds)], strict=True)
-    report("import", {"torch": list(alone), "with this library": list(both)}, "torch")
-
+from contenders import MODES, SIZES
+from timing import Row, keep_freed_memory
 
 FIGURES = {
-    "steps": steps,
-    "calls": calls,
-    "scaling": scaling,
-    "memory": memory,
-    "compile": compile_time,
-    "import": import_time,
+    "steps": basics.steps,
+    "calls": basics.calls,
+    "scaling": basics.scaling,
+    "memory": basics.memory,
+    "compile": basics.compile_time,
+    "import": basics.import_time,
+    "ignored": features.ignored,
+    "no-context": features.no_context,
+    "pipelining": features.pipelining,
+    "taps": features.taps,
+    "checkpoints": features.checkpoints,
+    "pooling": features.pooling,
 }
+# These count bytes, or start processes of their own.
+MEASURED_ONCE = ("memory", "compile", "import", "pooling")
+
+
+def measure(figure: str, options: argparse.Namespace) -> list[Row]:
+    keep_freed_memory()
+    torch.set_num_threads(options.threads)
+    torch._dynamo.config.recompile_limit = 64  # 0.2.0 compiles each block anew
+    return list(FIGURES[figure](options))
+
+
+def in_new_process(figure: str, options: argparse.Namespace) -> list[Row]:
+    """Where a process's objects lie in memory moves its ratios by up to 0.02."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, figure, options).result()
+
+
+def show(rows: tuple[Row, ...]) -> None:
+    """One figure, from the rows that the processes gave for it."""
+    label, base, _, unit, names = rows[0]
+    cells = [f"{label:36} {base} {statistics.median(row.value for row in rows):.2f} {unit}"]
+    for name in names:
+        ratios = [row.ratios[name] for row in rows]
+        spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(rows) > 1 else ""
+        cells.append(f"{name} {statistics.median(ratios):.3f}{spread}")
+    print("   ".join(cells), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("figures", nargs="*", help=f"any of {', '.join(FIGURES)}; default all")
-    parser.add_argument("--seconds", type=float, default=8, help="of timing for each step figure")
-    parser.add_argument("--rounds", type=int, default=3, help="of cold compiles; at least 2")
+    parser.add_argument("--seconds", type=float, default=4, help="of timing for each step figure")
+    parser.add_argument("--processes", type=int, default=5, help="that measure each figure")
+    parser.add_argument("--rounds", type=int, default=3, help="of cold compiles")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--device", default="cpu")
@@ -208,14 +71,14 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.figures) - set(FIGURES):
         parser.error(f"unknown figures: {', '.join(unknown)}")
-    keep_freed_memory()
-    torch.set_num_threads(options.threads)
-    torch._dynamo.config.recompile_limit = 64  # 0.2.0 compiles each block anew
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {options.device}")
-    print("Ratios to the first column: median (quartiles).")
+    print("Ratios to the first column: the median of the processes (their range).")
     start = time.monotonic()
     for figure in options.figures or FIGURES:
-        FIGURES[figure](options)
+        processes = 1 if figure in MEASURED_ONCE else options.processes
+        runs = [in_new_process(figure, options) for _ in range(processes)]
+        for rows in zip(*runs, strict=True):
+            show(rows)
     print(f"Took {time.monotonic() - start:.0f} s.")
 
 

@@ -6,6 +6,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 
 def keep_freed_memory() -> None:
@@ -34,8 +35,22 @@ def interleave(
     return times
 
 
-def ratio(samples: Sequence[float], baseline: Sequence[float]) -> str:
-    """The median of the ratios within a round, and their quartiles."""
-    ratios = [sample / base for sample, base in zip(samples, baseline, strict=True)]
-    low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
-    return f"{middle:.3f} ({low:.2f} to {high:.2f})"
+def ratio(samples: Sequence[float], baseline: Sequence[float]) -> float:
+    """The median of the ratios within a round."""
+    return statistics.median(s / base for s, base in zip(samples, baseline, strict=True))
+
+
+class Row(NamedTuple):
+    """One figure from one process: the baseline's own value, and the others' ratios to it."""
+
+    label: str
+    base: str
+    value: float
+    unit: str
+    ratios: dict[str, float]
+
+
+def row(label: str, samples: dict[str, list[float]], base: str, unit: str = "ms") -> Row:
+    scale = {"s": 1, "ms": 1e3, "us": 1e6, "MB": 1e-6, "kB": 1e-3}[unit]
+    ratios = {name: ratio(found, samples[base]) for name, found in samples.items() if name != base}
+    return Row(label, base, statistics.median(samples[base]) * scale, unit, ratios)
