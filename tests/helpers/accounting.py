@@ -19,7 +19,7 @@ class Gate(nn.Module):
         self.gate = nn.Parameter(torch.ones(()))
 
     def forward(self, x):
-        tx.add_loss(self, "open", self.gate.mean())
+        tx.add_loss(self, "open", self.gate.sum())
         return x * self.gate
 
 

@@ -81,6 +81,16 @@ def test_overlapping_contexts_are_refused_and_bind_nothing():
         assert (plain(inner.get_metrics()), other.get_metrics()) == ({"m": 1}, {})
 
 
+def test_a_context_that_could_not_be_entered_keeps_what_it_holds():
+    model = Stack()
+    ctx = tx.ExtraContext(model)
+    ctx["k"] = 1
+    with tx.ExtraContext(model), pytest.raises(ValueError, match="already bound"), ctx:
+        pass
+    with ctx:
+        assert tx.get_context(model)["k"] == 1
+
+
 @pytest.mark.parametrize("where", ["instance", "class", "child"])
 def test_a_foreign_attribute_is_left_alone(where):
     occupant = nn.Identity() if where == "child" else "mine"
