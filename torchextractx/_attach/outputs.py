@@ -8,13 +8,17 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from torchextractx._torch.frames import is_dynamo_compiling
+from torchextractx._torch.version import TORCH_VERSION
+
 
 def _items(container: object) -> list[tuple[Any, object]]:
     if isinstance(container, (tuple, list)):
         return list(enumerate(container))
     if isinstance(container, Mapping):
         return list(container.items())
-    if dataclasses.is_dataclass(container):
+    # Dynamo in torch 2.11 cannot ask whether None is a dataclass.
+    if container is not None and dataclasses.is_dataclass(container):
         return [(f.name, getattr(container, f.name)) for f in dataclasses.fields(container)]
     return []
 
@@ -59,8 +63,11 @@ def with_tensor_replaced(output: Any, old: Tensor, new: Tensor) -> object:
     twin = object.__new__(type(output))
     for name, item in items:
         object.__setattr__(twin, name, changed.get(name, item))
-    for name in [name for name in getattr(output, "__dict__", ()) if name not in dict(items)]:
-        object.__setattr__(twin, name, getattr(output, name))
+    if is_dynamo_compiling() and TORCH_VERSION < (2, 13):  # it cannot list the other attributes
+        return twin
+    for name, item in getattr(output, "__dict__", {}).items():
+        if name not in dict(items):
+            object.__setattr__(twin, name, item)
     return twin
 
 
