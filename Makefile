@@ -3,6 +3,9 @@ TORCH ?= 2.13.0
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 INSTALL := $(BIN)/pip install --quiet torch==$(TORCH)
+# DeepSpeed compiles an extension with the ninja on the PATH. By default all environments would
+# share that build, and redo it for each other.
+DEEPSPEED_ENV := PATH="$(abspath $(BIN)):$$PATH" TORCH_EXTENSIONS_DIR="$(abspath .venv/extensions)"
 
 .PHONY: demo test test-backward-thread test-stacks lint bench
 
@@ -17,9 +20,8 @@ test-backward-thread: .venv/with-dev
 	$(PYTEST) --backward-on-thread -m "not network" \
 		$(foreach suite,tests tests_compile,$(suite)/attach $(suite)/backward $(suite)/recompute) $(ARGS)
 
-# DeepSpeed looks for ninja on the PATH.
 test-stacks: .venv/with-deepspeed
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest tests_stacks $(ARGS)
+	$(DEEPSPEED_ENV) $(BIN)/python -m pytest tests_stacks $(ARGS)
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .
@@ -42,8 +44,12 @@ bench: .venv/with-demo
 	$(INSTALL) --editable ".[$*]"
 	touch $@
 
-# DeepSpeed has no wheel, and its setup imports the installed torch.
+# DeepSpeed has no wheel, and its setup imports the installed torch. Its extension is compiled
+# here, because that can take longer than a test waits for its ranks.
 .venv/with-deepspeed: .venv/with-dev .venv/with-stacks
 	$(INSTALL) setuptools wheel
 	DS_BUILD_OPS=0 $(INSTALL) --no-build-isolation deepspeed
+	rm -f .venv/extensions/*/lock
+	$(DEEPSPEED_ENV) DS_ACCELERATOR=cpu $(BIN)/python -c \
+		"from deepspeed.comm.torch import build_shm_op; build_shm_op()"
 	touch $@
