@@ -65,7 +65,7 @@ def main() -> None:
     wanted = torch.cat(list(tx.extract(model, LAYERS)(clean).values()))
     with tx.tap(model, LAYERS, outputs="h", op="cat", gradients="h"), tx.ExtraContext(model) as ctx:
         before = preference(corrupt)
-        torch.autograd.backward(before)
+        before.backward()
         found, gradient = ctx.get_outputs()["h"].detach(), torch.cat(ctx.get_gradients()["h"])
     effects = ((wanted - found) * gradient).sum(-1)  # layers by positions
 
