@@ -7,7 +7,15 @@ import torchextractx as tx
 from tests.distributed.wrapped import Net
 from tests.integrations.oracle import launched
 from tests.models import close, with_twin
-from tests_stacks.two_ranks import ACCUMULATION, BATCHES, KEYS, RATE, WEIGHTS, by_hand
+from tests_stacks.two_ranks import (
+    ACCUMULATION,
+    BATCHES,
+    KEYS,
+    RATE,
+    WEIGHTS,
+    by_hand,
+    import_deepspeed,
+)
 
 # Importing it patches torch, so only the ranks do.
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="no DeepSpeed")
@@ -27,7 +35,7 @@ def decay(module, args, output):
 
 def train(rank, stage, objective):
     with launched(rank, DS_ACCELERATOR="cpu"):
-        import deepspeed
+        deepspeed = import_deepspeed()
 
         # ZeRO 3 gathers a weight for backward only if the output of its module takes part.
         decays = objective != "losses alone"

@@ -13,6 +13,7 @@ from tests.helpers.ranks import WORLD
 from tests.integrations.oracle import launched
 from tests.models import close
 from tests_stacks.mixtral import RATE, SGD, WEIGHT, hook_routers, mixtral, tap_routers, trained
+from tests_stacks.two_ranks import import_deepspeed
 
 transformers = pytest.importorskip("transformers", minversion="5")
 
@@ -79,8 +80,7 @@ def test_fsdp2(ranks, tmp_path, checkpoints):
 
 
 def with_deepspeed(stage):
-    import deepspeed
-
+    deepspeed = import_deepspeed()
     config = {
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": "auto",

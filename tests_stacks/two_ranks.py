@@ -1,4 +1,4 @@
-"""The loop that each framework must match on two ranks."""
+"""The loop that each framework must match on two ranks, and DeepSpeed's setup."""
 
 import torch
 
@@ -25,3 +25,11 @@ def by_hand(twin, main=1):
         optimizer.step()
         optimizer.zero_grad()
     return list(twin.parameters())
+
+
+def import_deepspeed():
+    """Without its shared-memory op, which takes minutes to compile. It then uses gloo for all."""
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed

@@ -226,7 +226,9 @@ def language_terms(model, batch, window):
 
 
 def sentences():
-    return [{"input_ids": ids, "labels": ids} for ids in torch.randint(3, 11, (14, 5))]
+    """The first label is never predicted, and transformers 4 would count it all the same."""
+    rows = torch.randint(3, 11, (14, 5))
+    return [{"input_ids": ids, "labels": F.pad(ids[1:], (1, 0), value=-100)} for ids in rows]
 
 
 def test_a_tapped_language_model_with_gradient_checkpointing():
