@@ -17,7 +17,7 @@ PUBLIC_FUNCTIONS = """
     add_loss add_metric add_output configure_null_context_behavior detach_tensors
     disable_keras_style_api enable_keras_style_api get_context get_data_from_batch_or_outputs
     get_null_context_behavior inject_losses is_keras_style_api_enabled localize localized
-    localized_module locate_logging_mixins tap with_extras
+    localized_module locate_logging_mixins tap with_extras extract is_recomputing watch
     ExtraContext Extras LocalizedException LoggingMixin NullContext
     fx.lift_extras fx.strip_extras
     backward.extend backward.extensions backward.CTX backward.BackpropExtension
@@ -38,6 +38,14 @@ class Counts(nn.Module):
     def forward(self, x):
         tx.add_metric(self, "rows", x.shape[0], "sum")
         return x
+
+
+def doubled(module, args, output):
+    return 2 * output
+
+
+def halved_input(module, args):
+    return args[0] / 2
 
 
 def public(name):
@@ -86,6 +94,23 @@ def every_kind():
         "null context": tx.NullContext(),
         "callback": ExtraContextCallback({"aux": 0.5}),
         "public": {name: public(name) for name in PUBLIC_FUNCTIONS},
+    }
+
+
+def kinds_since_0_4():
+    model, hooked, x = Stack(1), nn.Sequential(nn.Linear(WIDTH, 2)), torch.randn(3, WIDTH)
+    options = {"before": halved_input, "outputs": "h", "gradients": "h", "op": "cat"}
+    with tx.ExtraContext(model) as ctx:
+        report = ctx.gradient_report(model(x).sum())
+        ctx.total_loss()
+    return {
+        "x": x,
+        "model": model,
+        "extractor": tx.extract(model, "*.mix"),
+        "hooked": hooked,
+        "handle": tx.tap(hooked, "0", doubled, **options),
+        "report": report,
+        "report as text": str(report),
     }
 
 

@@ -12,7 +12,15 @@ from expecttest import assert_expected_inline
 import torchextractx as tx
 from tests.models import Stack, close, gradients
 from tests_compile import saved_objects
-from tests_compile.saved_objects import Logs, copy_of, energy, every_kind, our_names_in, public
+from tests_compile.saved_objects import (
+    Logs,
+    copy_of,
+    energy,
+    every_kind,
+    kinds_since_0_4,
+    our_names_in,
+    public,
+)
 from torchextractx import backward
 
 pytestmark = pytest.mark.needs_torch(2, 13, reason="saved with torch 2.13")
@@ -42,6 +50,7 @@ def save(folder):
     objects |= {"lifted": tx.fx.lift_extras(traced), "wrapped": tx.with_extras(model)}
     torch.save({**objects, "extras": objects["wrapped"](x)[1]}, folder / "objects.pt")
     torch.save(every_kind(), folder / "every_kind.pt")
+    torch.save(kinds_since_0_4(), folder / "kinds_since_0_4.pt")
 
 
 @pytest.fixture
@@ -155,11 +164,24 @@ def test_a_saved_callback_trains_with_its_weights(stored):
     close(seen, gradients(twin))
 
 
+@each_folder_with("kinds_since_0_4.pt")
+def test_a_saved_extractor_hook_and_report(folder):
+    stored = torch.load(folder / "kinds_since_0_4.pt", weights_only=False)
+    x, hooked = stored["x"], stored["hooked"]
+    close(stored["extractor"](x), {"layers.0.mix": stored["model"].layers[0].mix(x)})
+    expected = 2 * hooked(x / 2)  # without a context, the tap does not run
+    with tx.ExtraContext(hooked) as ctx:
+        hooked(x).sum().backward()
+        close((ctx.get_outputs()["h"], ctx.get_gradients()["h"]), (expected, [torch.ones(3, 2)]))
+    stored["handle"].remove()
+    assert "forward" not in vars(hooked[0]) and str(stored["report"]) == stored["report as text"]
+
+
 def test_the_names_that_a_fresh_pickle_holds():
     """Every name here must load for ever. Think twice before adding one."""
     pytest.importorskip("lightning")
     file = io.BytesIO()
-    torch.save(every_kind(), file)
+    torch.save([every_kind(), kinds_since_0_4()], file)
     names = our_names_in(io.BytesIO(file.getvalue()))
     backward.CTX.remove_hooks()
     assert_expected_inline(
