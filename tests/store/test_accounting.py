@@ -128,6 +128,18 @@ def test_training_on_old_terms_again_names_pop_loss(read):
 
 
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
+def test_both_reads_may_come_before_the_first_backward(read):
+    model, totals = Gate(), []
+    with tx.ExtraContext(model) as ctx:
+        for _ in range(2):
+            model(tensor(0.0))
+            totals.append(read(ctx))
+    totals[0].backward()
+    with pytest.warns(UserWarning, match="pop_loss"):
+        totals[1].backward()
+
+
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
 def test_logging_and_retained_graphs_stay_silent(read):
     model = Gate()
     with tx.ExtraContext(model) as ctx:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torchextractx._terms.devices import widest_float
+
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
@@ -59,7 +61,7 @@ def log_evaluation(trainer: Trainer, entry: dict[str, float], dataloader: int) -
 
 def show_to_callbacks(trainer: Trainer, entry: dict[str, float]) -> dict[str, torch.Tensor]:
     # Callbacks move what they monitor to the device, and MPS has no float64.
-    dtype = torch.float32 if trainer.strategy.root_device.type == "mps" else torch.float64
+    dtype = widest_float(trainer.strategy.root_device)
     tensors = {key: torch.tensor(value, dtype=dtype, device="cpu") for key, value in entry.items()}
     trainer._logger_connector._callback_metrics.update(tensors)
     return tensors
