@@ -128,3 +128,12 @@ def test_a_tapped_root_under_accelerates_mixed_precision():
             close(ctx.get_metrics("sum")["e"], 2 * y.square().mean(), rtol=0.02)
     finally:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize("prefix", ["", "_forward_module.", "_original_module."])
+def test_a_pattern_may_still_spell_out_fabrics_segments(prefix):
+    fabric = pytest.importorskip("lightning.fabric")
+    model, twin = with_twin(foreign_model())
+    wrapped = fabric.Fabric(accelerator="cpu").setup_module(model)
+    tx.tap(wrapped, f"{prefix}?.inner", losses={"e": energy})
+    check_tapped_step(model, twin, wrapped)

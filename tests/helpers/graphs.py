@@ -29,3 +29,15 @@ def calls(graph_module):
         text = "input" if node.op == "placeholder" else f"{target}({args})"
         lines.append(re.sub(r"'(%\d+)'", r"\1", f"%{index} = {text}"))
     return "\n".join(lines)
+
+
+def static_outputs(graph, _):
+    """A backend that writes each run's results over those of the last, as CUDA graphs do."""
+    buffers = []
+
+    def replay(*inputs):
+        outputs = graph(*inputs)
+        buffers.extend(outputs[len(buffers) :])
+        return [buffer.copy_(new) for buffer, new in zip(buffers, outputs, strict=True)]
+
+    return replay

@@ -8,6 +8,7 @@ import torch
 
 import torchextractx as tx
 from tests.helpers.attach import Logs
+from tests.helpers.graphs import static_outputs
 from tests.models import Script, Stack, batch, check_step, close, gradients, with_twin
 
 pytestmark = pytest.mark.needs_torch(2, 11)
@@ -115,16 +116,6 @@ def test_cuda_graphs_leave_earlier_results_alone(device):
 
 
 def test_a_backend_that_overwrites_its_outputs_as_cuda_graphs_do(monkeypatch):
-    def static_outputs(graph, _):
-        buffers = []
-
-        def replay(*inputs):
-            outputs = graph(*inputs)
-            buffers.extend(outputs[len(buffers) :])
-            return [buffer.copy_(new) for buffer, new in zip(buffers, outputs, strict=True)]
-
-        return replay
-
     model = Stack()
     compiled = torch.compile(model, backend=static_outputs, fullgraph=True)
     with pytest.raises(AssertionError):

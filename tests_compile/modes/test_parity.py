@@ -12,6 +12,7 @@ from torch import nn, tensor
 from torch.autograd import forward_ad
 
 import torchextractx as tx
+from tests.helpers.graphs import static_outputs
 from tests.helpers.project import ROOT
 from tests.models import Layer, Script, Stack, batch, close, gradients, plain, with_twin
 
@@ -92,16 +93,6 @@ def test_a_logger_gets_nested_tensors_as_they_were(compiler):
 
 
 def test_what_a_cuda_graph_would_overwrite_is_copied(monkeypatch):
-    def static_outputs(graph, _):
-        buffers = []
-
-        def replay(*inputs):
-            outputs = graph(*inputs)
-            buffers.extend(outputs[len(buffers) :])
-            return [buffer.copy_(new) for buffer, new in zip(buffers, outputs, strict=True)]
-
-        return replay
-
     def body(self, x):
         tx.add_metric(self, "m", x.int(), weight=x + 0.5)
         tx.get_context(self).log({"x": x + 0.5})

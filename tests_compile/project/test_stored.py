@@ -188,6 +188,8 @@ def test_the_names_that_a_fresh_pickle_holds():
         "\n".join(names),
         """\
 torchextractx.Extras
+torchextractx._attach.extract.Extractor
+torchextractx._attach.extract.extract
 torchextractx._attach.firing.Tap
 torchextractx._attach.inject.Injector
 torchextractx._attach.inject.inject_losses
@@ -196,11 +198,14 @@ torchextractx._attach.layer_logging.locate_logging_mixins
 torchextractx._attach.site.blank_site
 torchextractx._attach.tap.end_taps
 torchextractx._attach.tap.tap
+torchextractx._attach.wrapper.blank_wrapper
 torchextractx._batches.batch.get_data_from_batch_or_outputs
 torchextractx._batches.detach.detach_tensors
 torchextractx._contexts.calls.add_loss
 torchextractx._contexts.calls.add_metric
 torchextractx._contexts.calls.add_output
+torchextractx._contexts.calls.is_recomputing
+torchextractx._contexts.calls.watch
 torchextractx._contexts.extra.ExtraContext
 torchextractx._contexts.keras.disable_keras_style_api
 torchextractx._contexts.keras.enable_keras_style_api
@@ -209,6 +214,8 @@ torchextractx._contexts.lookup.get_context
 torchextractx._contexts.null.NullContext
 torchextractx._contexts.null.configure_null_context_behavior
 torchextractx._contexts.null.get_null_context_behavior
+torchextractx._contexts.report.GradientReport
+torchextractx._contexts.report.GradientRow
 torchextractx._export.passes.lift_extras
 torchextractx._export.passes.strip_extras
 torchextractx._python.handle.Handle
@@ -229,6 +236,7 @@ torchextractx.backward._extension.BackpropExtension
 torchextractx.backward._state.CTX
 torchextractx.backward._state.extensions
 torchextractx.backward._watched.Tree
+torchextractx.integrations._options.Options
 torchextractx.integrations.lightning.ExtraContextCallback
 torchextractx.with_extras""",
     )
