@@ -201,4 +201,4 @@ def test_the_guards_that_recording_adds_to_a_compiled_block():
             ctx.total_loss()
         return len(found)
 
-    assert guards(Layer.forward) - guards(lambda layer, x: layer.terms(x)) == 31
+    assert guards(Layer.forward) - guards(lambda layer, x: layer.terms(x)) == 29

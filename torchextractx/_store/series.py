@@ -22,9 +22,9 @@ class Series:
 
     folded: tuple[Aggregate, ...] = ()
     folded_losses: tuple[Tensor, ...] = ()  # stacks of their values, for `ExtraContext.losses`
-    fold_at = FOLD_AT
 
     def __init__(self) -> None:
+        self.fold_at = FOLD_AT
         self.terms: list[Term] = []
 
     def entries(self) -> list[Entry]:

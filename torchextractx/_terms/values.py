@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-import numbers
 import sys
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, SupportsFloat, TypeAlias, cast
 
 # Dynamo guards on `torch.float32` in each graph, but not on a name that is imported from it.
@@ -29,7 +29,7 @@ _FLOAT32_SMALLEST = 2.0**-126
 
 
 def is_numeric(value: object) -> bool:
-    if isinstance(value, (Tensor, *NUMBERS, numbers.Real)):
+    if isinstance(value, (Tensor, *NUMBERS, Real)):
         return True
     numpy = sys.modules.get("numpy")
     if numpy is None or not isinstance(value, (numpy.ndarray, numpy.generic)):
@@ -80,12 +80,11 @@ def _dtype_that_keeps(number: float) -> torch.dtype:
 
 def snapshot(kind: str, value: Tensor, copy: Callable[[Tensor], Tensor] = Tensor.clone) -> Tensor:
     """A copy of `value` as it is now, with the gradient and the precision that its kind keeps."""
-    if value.requires_grad:
-        if kind == "metric":
-            value = value.detach()
-        elif not is_grad_enabled() and not value.is_leaf:
-            with torch.enable_grad():  # computed with a graph, only recorded without
-                return snapshot(kind, value, copy)
+    if kind == "metric":
+        value = value.detach() if value.requires_grad else value
+    elif not is_grad_enabled() and value.requires_grad and not value.is_leaf:
+        with torch.enable_grad():  # computed with a graph, only recorded without
+            return snapshot(kind, value, copy)
     if value.dtype is float32 and value.layout is strided:
         return copy(value)
     if value.is_quantized:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,9 +15,10 @@ from torchextractx._torch.version import TORCH_VERSION
 DDP_OUTPUT_METHOD = "_post_forward"
 
 
-def running_ddp() -> DistributedDataParallel | None:
-    """The DDP wrapper whose forward is running."""
-    return DistributedDataParallel._active_ddp_module
+# The DDP wrapper whose forward is running. Each loss asks, so this is no Python function.
+running_ddp: Callable[[], DistributedDataParallel | None] = functools.partial(
+    getattr, DistributedDataParallel, "_active_ddp_module"
+)
 
 
 def ddp_parameters(ddp: DistributedDataParallel) -> list[nn.Parameter]:

@@ -1,0 +1,68 @@
+"""How a context reduces its terms: by a shortcut for plain sums and means, or through its mode.
+
+`writing.py` says why a shortcut pays.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import torch
+
+from torchextractx._modes.select import mode
+from torchextractx._store.block import Block
+from torchextractx._store.collector import Collector
+from torchextractx._store.paths import WHOLE_MODEL, Scope
+from torchextractx._terms.reduce import NamedEntries, reduce_with_sources
+from torchextractx._terms.term import Term
+from torchextractx._torch.frames import is_dynamo_compiling
+
+# The entries that a read covers, the reduced values, and the entries that count in each value.
+Reduced: TypeAlias = tuple[NamedEntries, dict[str, Any], NamedEntries]
+
+
+def reduced(
+    context: Block, kind: str, default_op: str, by_module: bool, unpopped_in: Scope | None
+) -> Reduced:
+    """With `unpopped_in`, only the losses from that scope which have not been popped."""
+    whole_model = not by_module and (unpopped_in is None or unpopped_in is WHOLE_MODEL)
+    if not is_dynamo_compiling() and whole_model and kind != "output" and context.active:
+        found = _reduced_plainly(context._collector, kind, default_op)
+        if found is not None:
+            return found
+    context._require_open()
+    named = mode().named_entries(context, kind, by_module, unpopped_in)
+    path_of = mode().paths(context._collector).first_of
+    results, sources = reduce_with_sources(kind, named, default_op, path_of, by_module)
+    return named, results, sources
+
+
+def _reduced_plainly(collector: Collector, kind: str, default_op: str) -> Reduced | None:
+    """None unless the terms of each name are alike, and only need to be summed or averaged."""
+    if collector.unsettled or collector.pops:
+        return None
+    results, named = {}, {}
+    for name, series in list(collector.series[kind].items()):
+        terms = series.terms[:]  # first, since another thread may fold them
+        if series.folded or not terms or "[int]" in name:
+            return None
+        first, values = terms[0], []
+        for term in terms:
+            alike = term.op == first.op and term.gradients_off == first.gradients_off
+            if not alike or term.weight is not None or type(term) is not type(first):
+                return None
+            values.append(term.value)
+        try:
+            if type(first) is Term:
+                rows = torch.stack(values)
+            else:  # a graph has stacked them already
+                rows = values[0] if len(values) == 1 else torch.cat(values)
+        except RuntimeError:  # shapes or devices differ
+            return None
+        op = default_op if first.op is None else first.op
+        if op not in ("sum", "mean") or not rows.is_floating_point():
+            return None
+        reduce = rows.sum if op == "sum" else rows.mean
+        # Without an axis, backward has less to do.
+        results[name], named[name] = reduce() if rows.dim() == 1 else reduce(0), terms
+    return named, results, named
