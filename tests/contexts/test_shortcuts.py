@@ -11,16 +11,22 @@ import torchextractx as tx
 from torchextractx._contexts import reading, writing
 from torchextractx._modes import eager
 
+ODDITIES = [None, "ignore", "shape", "dtype", "detached", "op", "no_grad", "weight", "int"]
+OTHER_DTYPES = (torch.bfloat16, torch.float64, torch.int64)
+
 
 def random_step(seed):
     """Every result of a random block, or its error; the gradient; and the warnings."""
-    rng, odd = random.Random(seed), random.Random(-seed)
+    rng = random.Random(seed)
     torch.manual_seed(seed)
     model = nn.Sequential(*[nn.Identity() for _ in range(3)])
     leaf, found = torch.randn(3, requires_grad=True), []
 
-    def mostly(usual, *others):
-        return odd.choice(others) if odd.random() < 0.08 else usual
+    # One oddity is enough for a shortcut to decline, and would hide any other.
+    oddity = ODDITIES[seed % len(ODDITIES)]
+
+    def mostly(what, usual, *others):
+        return rng.choice(others) if what == oddity and rng.random() < 0.3 else usual
 
     def attempt(call, *args, **kwargs):
         try:
@@ -30,21 +36,24 @@ def random_step(seed):
 
     ops = {name: rng.choice([None, None, "sum", "mean", "max"]) for name in "ab"}
     shapes = {name: rng.choice([(), (), (1,), (3,)]) for name in "ab"}
-    ignore = mostly((), "loss/a", "metric/*")
+    ignore = mostly("ignore", (), "loss/a", "metric/*")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with tx.ExtraContext(model, ignore=ignore) as ctx:
-            for _ in range(rng.choice([1, 4, 8, 400])):
+            for _ in range(rng.choice([1, 4, 4, 8, 8, 8, 12, 800])):
                 module, name, add = rng.choice(model), rng.choice("ab"), rng.choice("lmm")
-                value = leaf.square().sum() * torch.randn(mostly(shapes[name], (2,)))
-                value = value.to(mostly(torch.float32, torch.bfloat16, torch.float64, torch.int64))
-                value, op = mostly(value, value.detach()), mostly(ops[name], None, "min")
-                with torch.set_grad_enabled(mostly(True, False)):
+                value = leaf.square().sum() * torch.randn(mostly("shape", shapes[name], (2,)))
+                value = value.to(mostly("dtype", torch.float32, *OTHER_DTYPES))
+                value = mostly("detached", value, value.detach())
+                op = mostly("op", ops[name], None, "min")
+                with torch.set_grad_enabled(mostly("no_grad", True, False)):
+                    value = rng.choice([value, value * 2])
                     if add == "l":
                         tx.add_loss(module, name, value, op)
                     else:
-                        weight = mostly(None, 2) if op in (None, "mean") else None
-                        tx.add_metric(module, mostly(name, "n[int]"), value, op, weight=weight)
+                        weight = mostly("weight", None, 2) if op in (None, "mean") else None
+                        name = mostly("int", name, "n[int]")
+                        tx.add_metric(module, name, value, op, weight=weight)
                 value.detach().zero_()
             attempt(ctx.get_metrics, rng.choice(["mean", "sum", "min"]))
             for read in rng.choices([ctx.get_losses, ctx.total_loss, ctx.pop_loss], k=2):
@@ -58,9 +67,8 @@ def random_step(seed):
     return (values, leaf.grad), messages + [str(warning.message) for warning in caught]
 
 
-@pytest.mark.parametrize("seeds", [range(first, 300, 3) for first in range(3)])
-def test_a_random_step_is_the_same_without_the_shortcuts(seeds, monkeypatch):
-    for seed in seeds:
+def test_a_random_step_is_the_same_without_the_shortcuts(monkeypatch):
+    for seed in range(270):
         values, messages = random_step(seed)
         with monkeypatch.context() as patch:
             patch.setattr(writing, "is_plain_eager", lambda: False)
