@@ -1,6 +1,7 @@
 """Values, gradients and compile counts of training steps, against the by-hand twin."""
 
 import re
+import sys
 
 import pytest
 import torch
@@ -202,3 +203,39 @@ def test_the_guards_that_recording_adds_to_a_compiled_block():
         return len(found)
 
     assert guards(Layer.forward) - guards(lambda layer, x: layer.terms(x)) == 29
+
+
+def test_a_graph_without_a_context_asks_no_module_for_a_missing_attribute(compiler):
+    """`Module.__getattr__` would raise an error for each module, before each run."""
+    model, twin = with_twin(Stack().eval())
+    compiled, x, asked = compiler(model), batch(requires_grad=True), []
+    compiled(x)
+
+    def profile(frame, event, result):
+        if event == "call" and frame.f_code is nn.Module.__getattr__.__code__:
+            asked.append(frame.f_locals["name"])
+
+    sys.setprofile(profile)
+    try:
+        compiled(x)
+        assert not hasattr(model, "missing")
+    finally:
+        sys.setprofile(None)
+    assert "missing" in asked and "extra_context" not in asked
+    check_step(model, twin, compiled)
+    compiled(x)
+    assert compiler.count == 2
+
+
+def record_with_a_default(module, value, op="sum"):
+    tx.add_metric(module, "m", value, op)
+
+
+def test_the_defaults_of_the_users_own_functions_stay_guarded(compiler, monkeypatch):
+    model = nn.Identity()
+    compiled = compiler(lambda x: [record_with_a_default(model, value) for value in x])
+    for op, expected in {"sum": 4, "max": 3}.items():
+        monkeypatch.setattr(record_with_a_default, "__defaults__", (op,))
+        with tx.ExtraContext(model) as ctx:
+            compiled(torch.tensor([1.0, 3.0]))
+            assert ctx.get_metrics() == {"m": expected}

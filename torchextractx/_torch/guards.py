@@ -5,15 +5,20 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from types import ModuleType
+from types import FunctionType, ModuleType
 
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import is_from_local_source
 from torch._guards import Guard, Source
 
+from torchextractx._python.warn import is_ours
+
 # Dynamo names the globals of the module `a.b` `G['__import_a_dot_b']`.
 _OWN_GLOBAL = re.compile(r"G\['__import_(torchextractx(?:_dot_\w+)?)'\]([.\w]*)")
+# The default arguments of a function that is reached from any global, as in `tx.add_loss`.
+_DEFAULTS = re.compile(r"G\['(\w+)'\]([.\w]*)\.__(?:kw)?defaults__")
+_NOT_IN_DICT = GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT
 
 
 def drop_own_guards(graph: OutputGraph) -> None:
@@ -21,7 +26,8 @@ def drop_own_guards(graph: OutputGraph) -> None:
     triples the guards of a small block. Traced code reads no global of ours that can change."""
     for guard in list(graph.guards):
         alias = getattr(guard.create_fn, "keywords", {}).get("source_b")
-        if _is_ours(guard.name) or (alias is not None and _is_ours(alias.name)):
+        ours = _is_ours(guard.name) or _is_our_default(guard.name, graph.global_scope)
+        if ours or (alias is not None and _is_ours(alias.name)):
             graph.guards.inner.discard(guard)
 
 
@@ -39,6 +45,21 @@ def _is_ours(source: str) -> bool:
             if home.partition(".")[0] != "torchextractx":
                 return False
     return True
+
+
+def _is_our_default(source: str, scope: dict[str, object]) -> bool:
+    """The guard on the function itself stays, since the user's name for it can change."""
+    match = _DEFAULTS.match(source)
+    if match is None:
+        return False
+    function = scope.get(match[1])
+    for name in match[2].split(".")[1:]:
+        function = getattr(function, name, None)
+    return isinstance(function, FunctionType) and is_ours(function.__code__.co_filename)
+
+
+def guard_not_in_dict(source: Source, name: str) -> None:
+    install_guard(source.make_guard(functools.partial(_NOT_IN_DICT, attr=name)))
 
 
 def guard_same(first: Source, second: Source) -> None:
