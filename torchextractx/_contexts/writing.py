@@ -19,6 +19,7 @@ from torchextractx._terms.term import Owner, Term
 from torchextractx._terms.values import LazyValue, Value, snapshot
 from torchextractx._torch.frames import is_dynamo_compiling
 from torchextractx._torch.state import is_plain_eager
+from torchextractx._torch.tracers import FX_RUNNING, FX_STATE
 
 
 def add(
@@ -44,7 +45,7 @@ def add(
     ):
         usual = value.dtype is float32 and value.layout is strided and is_grad_enabled()
         if usual and not (kind == "metric" and value.requires_grad):
-            term = Term(value.clone(), op, owner)
+            term = Term(value.clone(), op, owner)  # all that `snapshot` would do
         else:
             term = Term(snapshot(kind, value), op, owner)
             term.gradients_off = not (is_grad_enabled() or term.value.requires_grad)
@@ -55,8 +56,8 @@ def add(
             raise
         return
     context._require_open()
-    traced = None if is_dynamo_compiling() else symbolic.context_for(owner)
-    if traced is None:
-        mode().record(context, owner, kind, name, value, op, weight)
-    else:
+    under_fx = not is_dynamo_compiling() and FX_STATE[FX_RUNNING]
+    if under_fx and (traced := symbolic.context_for(owner)) is not None:
         traced._add(owner, kind, name, value, op, weight)
+    else:
+        mode().record(context, owner, kind, name, value, op, weight)
