@@ -231,6 +231,7 @@ def record_with_a_default(module, value, op="sum"):
     tx.add_metric(module, "m", value, op)
 
 
+@pytest.mark.needs_torch(2, 13, reason="torch 2.11 itself misses a change of these")
 def test_the_defaults_of_the_users_own_functions_stay_guarded(compiler, monkeypatch):
     model = nn.Identity()
     compiled = compiler(lambda x: [record_with_a_default(model, value) for value in x])
