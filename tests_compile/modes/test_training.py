@@ -228,7 +228,7 @@ def test_a_graph_without_a_context_asks_no_module_for_a_missing_attribute(compil
 
 
 def record_with_a_default(module, value, op="sum"):
-    tx.add_metric(module, "m", value, op)
+    tx.add_metric(module, "m", value, "sum" if op == "sum" else "max")
 
 
 @pytest.mark.needs_torch(2, 13, reason="torch 2.11 itself misses a change of these")
