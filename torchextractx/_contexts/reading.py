@@ -43,7 +43,7 @@ def _reduced_plainly(collector: Collector, kind: str, default_op: str) -> Reduce
         return None
     results, named = {}, {}
     for name, series in list(collector.series[kind].items()):
-        terms = series.terms[:]  # first, since another thread may fold them
+        terms = series.terms[:]  # before looking at `folded`, which another thread may fill
         if series.folded or not terms or "[int]" in name:
             return None
         first, values = terms[0], []

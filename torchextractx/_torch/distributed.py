@@ -15,7 +15,8 @@ from torchextractx._torch.version import TORCH_VERSION
 DDP_OUTPUT_METHOD = "_post_forward"
 
 
-# The DDP wrapper whose forward is running. Each loss asks, so this is no Python function.
+# Returns the DDP wrapper whose forward is running. It is called for every recorded loss, and a
+# `partial` is cheaper to call than a Python function.
 running_ddp: Callable[[], DistributedDataParallel | None] = functools.partial(
     getattr, DistributedDataParallel, "_active_ddp_module"
 )
