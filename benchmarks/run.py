@@ -12,12 +12,14 @@ from concurrent.futures import ProcessPoolExecutor
 
 import basics
 import features
+import parts
 import torch
 from contenders import MODES, SIZES
 from timing import Row, keep_freed_memory
 
 FIGURES = {
     "steps": basics.steps,
+    "parts": parts.parts,
     "calls": basics.calls,
     "scaling": basics.scaling,
     "memory": basics.memory,
