@@ -50,7 +50,8 @@ class Node:
         self.immutable = self.base in (tuple, frozenset) or cls in _VIEWS
         self.items: list[object] = []
         self.attributes: dict[object, object] = {}
-        if not self.is_tensor and cls not in _CONTAINERS[1:]:
+        # Of the built-in containers, only an `OrderedDict` can have attributes.
+        if not self.is_tensor and (cls is OrderedDict or cls not in _CONTAINERS):
             self.attributes = _attributes(obj)
         self.read_items()
         self.children = [
@@ -223,7 +224,11 @@ def _attributes(obj: object) -> dict[object, object]:
 
 
 def copy_nodes(nodes: dict[int, Node]) -> Copies:
-    """A copy of each node, in which references to any of `nodes` lead to their copies."""
+    """A copy of each node, in which references to any of `nodes` lead to their copies.
+
+    A mapping that becomes a `dict` has the mapping's id as its key, and that dict as its node's
+    object. So a copy is stored under both ids.
+    """
     copies: Copies = {}
     cyclic = {}
     for key, node in nodes.items():

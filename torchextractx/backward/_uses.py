@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from torchextractx.backward._call import ModuleCall
 from torchextractx.backward._rerun import Rerun, precision
-from torchextractx.backward._samples import Contribution, SampleGradients, widen
+from torchextractx.backward._samples import Contribution, SampleGradients, add_up, widen
 from torchextractx.backward._watched import ExtendedModule
 
 
@@ -56,7 +55,7 @@ class ParameterUses:
         terms = [widen(x.to_dense()) for x in self.exact] + [x.sum(0) for x in self.recomputed]
         if not terms:
             return False
-        error = (functools.reduce(torch.add, terms) - total.to_dense()).norm()
+        error = (add_up(terms) - total.to_dense()).norm()
         scale = sum(widen(x).norm() for x in (*terms, *self.recomputed, *self.sources))
         if self.recomputed:
             eps = max(self.eps, precision(total))
