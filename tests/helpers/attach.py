@@ -213,7 +213,7 @@ def check_container(pack, unpack, prepare=lambda model: model):
         first, again = unpack(self.packer(x))
         return first.sin() + again.square()
 
-    model, x = Script(body, packer=Script(lambda self, x: pack(x.cos()))), batch()
+    model, x = Script(body, packer=Script(lambda self, x: pack(x.cos()))), batch(requires_grad=True)
     call = prepare(model)
     with tx.tap(model, "packer", outputs="h", gradients="h"), tx.ExtraContext(model) as ctx:
         call(x).sum().backward()

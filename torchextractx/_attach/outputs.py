@@ -1,4 +1,4 @@
-"""The first tensor in what a module returns. Dynamo traces this too."""
+"""The tensors in what a module returns. Dynamo traces this too."""
 
 from __future__ import annotations
 
@@ -43,12 +43,21 @@ def first_tensor(output: object, module: nn.Module, wanted_by: str) -> Tensor:
     return found
 
 
+def floating_tensors(output: object) -> list[Tensor]:
+    """Those in `output`, in order, however deep they lie."""
+    if isinstance(output, Tensor):
+        return [output] if output.is_floating_point() else []
+    return [tensor for _, item in _items(output) for tensor in floating_tensors(item)]
+
+
 def with_tensor_replaced(output: Any, old: Tensor, new: Tensor) -> object:
     """`output` with `new` in each place of `old`. The original is left alone."""
     if old is new or isinstance(output, Tensor):
         return new if output is old else output
     items = _items(output)
-    changed = {key: with_tensor_replaced(item, old, new) for key, item in items if _has(item, old)}
+    changed = {
+        key: with_tensor_replaced(item, old, new) for key, item in items if contains(item, old)
+    }
     if not changed:
         return output
     if isinstance(output, (tuple, list)):
@@ -71,7 +80,7 @@ def with_tensor_replaced(output: Any, old: Tensor, new: Tensor) -> object:
     return twin
 
 
-def _has(output: object, tensor: Tensor) -> bool:
+def contains(output: object, tensor: Tensor) -> bool:
     if isinstance(output, Tensor):
         return output is tensor
-    return any([_has(item, tensor) for _, item in _items(output)])
+    return any([contains(item, tensor) for _, item in _items(output)])

@@ -69,6 +69,9 @@ def cannot_carry(call: str, obstacle: str) -> str:
     """The message for a call whose effect could not get out of `obstacle`."""
     if obstacle in ("vmap", "a torch.func transform"):
         repair = "Transform torchextractx.with_extras(model), which returns the terms as outputs."
+    elif obstacle == "register_hook":
+        obstacle = "a gradient hook that is set in compiled code"
+        repair = "Use torchextractx.watch or add_stats to see that gradient."
     else:
         repair = "Return the value from it and make the call outside."
     return f"{call} cannot reach its ExtraContext from inside {obstacle}. {repair}"

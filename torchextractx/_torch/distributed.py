@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -94,3 +94,35 @@ def mesh_of(value: object) -> tuple[int, ...] | None:
     """The ranks that hold `value`, if it is a DTensor."""
     tensor: Any = value
     return tuple(tensor.device_mesh.mesh.flatten().tolist()) if is_dtensor(value) else None
+
+
+def local_part(tensor: Any, placements: Sequence[Any] | None = None) -> Tensor:
+    """This rank's elements of a DTensor, detached. Any other tensor is returned as it is.
+
+    The DTensor is laid out by `placements` first, by default its own. Partial sums are added up,
+    which is a collective.
+    """
+    if not is_dtensor(tensor):
+        return tensor
+    tensor = tensor.detach()
+    wanted = _without_partial_sums(tensor.placements if placements is None else placements)
+    if wanted != list(tensor.placements):
+        tensor = tensor.redistribute(placements=wanted)
+    return tensor.to_local()
+
+
+def _without_partial_sums(placements: Sequence[Any]) -> list[Any]:
+    from torch.distributed.tensor import Replicate
+
+    return [Replicate() if placement.is_partial() else placement for placement in placements]
+
+
+def rebuilder_like(value: Any) -> Callable[[Tensor], Tensor]:
+    """Undoes `local_part` for a tensor like the DTensor `value`, which it does not keep alive."""
+    return functools.partial(
+        type(value).from_local,
+        device_mesh=value.device_mesh,
+        placements=_without_partial_sums(value.placements),
+        shape=value.shape,
+        stride=value.stride(),
+    )
