@@ -7,10 +7,13 @@ INSTALL := $(BIN)/pip install --quiet torch==$(TORCH)
 # share that build, and redo it for each other.
 DEEPSPEED_ENV := PATH="$(abspath $(BIN)):$$PATH" TORCH_EXTENSIONS_DIR="$(abspath .venv/extensions)"
 
-.PHONY: demo test test-backward-thread test-stacks lint bench
+.PHONY: demo demo-monitor test test-backward-thread test-stacks lint bench
 
 demo: .venv/with-demo
 	$(BIN)/python examples/mixture_of_experts.py $(ARGS)
+
+demo-monitor: .venv/with-demo
+	$(BIN)/python examples/diverging_run.py $(ARGS)
 
 test: .venv/with-dev
 	$(PYTEST) $(ARGS)

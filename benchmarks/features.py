@@ -23,7 +23,7 @@ import torchextractx as tx
 def warmed(step, device):
     for _ in range(3):
         step()
-    return step if device == "cpu" else lambda: (step(), torch.cuda.synchronize())
+    return step if device == "cpu" else lambda: (step(), torch.cuda.synchronize())[0]
 
 
 def ignored(options):

@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import basics
 import features
+import monitoring
 import parts
 import torch
 from contenders import MODES, SIZES
@@ -31,9 +32,11 @@ FIGURES = {
     "taps": features.taps,
     "checkpoints": features.checkpoints,
     "pooling": features.pooling,
+    "monitor": monitoring.steps,
+    "monitor-memory": monitoring.memory,
 }
 # These count bytes, or start processes of their own.
-MEASURED_ONCE = ("memory", "compile", "import", "pooling")
+MEASURED_ONCE = ("memory", "compile", "import", "pooling", "monitor-memory")
 
 
 def measure(figure: str, options: argparse.Namespace) -> list[Row]:
@@ -69,6 +72,9 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--width", type=int, default=256, help="of the monitored model")
+    parser.add_argument("--sequences", type=int, default=4, help="of 128 tokens, for that model")
+    parser.add_argument("--dtype", default="float32", help="of that model")
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
     if unknown := set(options.figures) - set(FIGURES):

@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 import torchextractx as tx
 from tests.helpers.observed import (
-    CHECKPOINTS,
     LAYOUTS,
     Inner,
     check_tapped_gradients,
     dtensor_gradients,
+    kinds_of_checkpoint,
     layers,
     retained,
     router,
@@ -24,10 +24,7 @@ from tests.helpers.observed import (
 from tests.helpers.threads import run_threads
 from tests.models import Script, batch, close, gradients, with_twin
 
-each_checkpoint = pytest.mark.parametrize(
-    "kind",
-    [*list(CHECKPOINTS)[:-1], pytest.param("selective", marks=pytest.mark.needs_torch(2, 5))],
-)
+each_checkpoint = pytest.mark.parametrize("kind", kinds_of_checkpoint())
 
 
 @each_checkpoint

@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import pytest
 import torch
 from torch import nn
 from torch.utils import checkpoint as checkpoints
@@ -89,6 +90,11 @@ CHECKPOINTS = {
 }
 
 
+def kinds_of_checkpoint():
+    marks = {"selective": [pytest.mark.needs_torch(2, 5)]}
+    return [pytest.param(kind, marks=marks.get(kind, [])) for kind in CHECKPOINTS]
+
+
 def sequences(rows=2):
     """Three axes, on which a `Linear` returns a view."""
     return torch.randn(rows, 3, WIDTH, requires_grad=True)
@@ -157,3 +163,97 @@ def dtensor_gradients(rank, backend=None):
         assert ctx.summary().count("gradient") == 2
     close([gradient.full_tensor() for gradient in found], [y.grad for (y,) in seen.values()])
     assert found[0].placements[0].is_shard(2)
+
+
+def check_row(row, *tensors):
+    """`row` must describe the elements of all `tensors` to three digits."""
+    every = torch.cat([tensor.detach().cpu().double().flatten() for tensor in tensors])
+    finite = every[every.isfinite()]
+    assert (row.count, row.nonfinite) == (len(every), len(every) - len(finite))
+    square = finite.square().mean()
+    expected = {
+        "zeros": (every == 0).double().mean(),
+        "rms": square.sqrt(),
+        "absmax": finite.abs().max(),
+        "kurtosis": finite.pow(4).mean() / square**2,
+    }
+    found = {field: getattr(row, field) for field in expected}
+    expected = {field: value.item() for field, value in expected.items()}
+    assert found == pytest.approx(expected, rel=1e-3, abs=0, nan_ok=True)
+    assert row.mean == pytest.approx(finite.mean().item(), abs=1e-3 * expected["rms"])
+
+
+def check_rows(stats, seen, name="output"):
+    """`seen` is what `retained` returned, after backward."""
+    assert set(stats) == {f"{path}/{name}{end}" for path in seen for end in ("", ".grad")}
+    for path, outputs in seen.items():
+        check_row(stats[f"{path}/{name}"], *outputs)
+        check_row(stats[f"{path}/{name}.grad"], *[output.grad for output in outputs])
+
+
+def check_monitored(model, twin, call=None, backward=torch.Tensor.backward, exact=False):
+    """Each `Inner` must be monitored. The step has two batches, as under accumulation."""
+    twin, inputs = copy.deepcopy(twin), [sequences(), 3 * sequences()]
+    seen = retained(twin, [f"{index}.inner" for index in range(len(twin))])
+    model.zero_grad()
+    with tx.ExtraContext(model) as ctx:
+        for x in inputs:
+            twin(x.detach().requires_grad_()).square().sum().backward()
+            backward((call or model)(x.detach().requires_grad_()).square().sum())
+        check_rows(ctx.get_stats(), seen)
+    close(filled(model), filled(twin), **({"rtol": 0, "atol": 0} if exact else {}))
+
+
+class Residual(nn.Module):
+    """Gives its input to a branch that does not save it, and then changes that input in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.branch = nn.Linear(WIDTH, WIDTH), nn.Tanh()
+
+    def forward(self, x):
+        h = 2 * self.first(x)
+        h += self.branch(input=h)
+        return h
+
+
+def check_input_rows(prepare=lambda model: model):
+    model, x = nn.Sequential(Residual(), nn.ReLU(inplace=True)), sequences()
+    h = 2 * model[0].first(x)
+    branched = h.clone()
+    summed = h + branched.tanh()
+    expected = torch.autograd.grad(summed.relu().square().sum(), [x, branched, summed])
+    with tx.monitor(model, ["0", "0.branch", "1"], inputs=True), tx.ExtraContext(model) as ctx:
+        prepare(model)(x).square().sum().backward()
+        stats = ctx.get_stats()
+    for path, value, gradient in zip(["0", "0.branch", "1"], [x, h, summed], expected, strict=True):
+        check_row(stats[f"{path}/input"], value)
+        check_row(stats[f"{path}/input.grad"], gradient)
+
+
+def monitored_on_ranks(rank, wrapper, backend=None):
+    """Rank 1 has larger inputs. Under tensor parallelism both have the same batch."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model, twin = tensor_parallel(use_local_output=False)
+    inputs = [sequences()] if wrapper == "tensor" else [sequences(), 100 * sequences(3).detach()]
+    model = model if wrapper == "tensor" else copy.deepcopy(twin)
+    seen = retained(twin, ["0", "1", "2"])
+    for x in inputs:
+        twin(x).square().sum().backward()
+    tx.monitor(model, "?")
+    if backend is not None:
+        model.compile(backend=backend, fullgraph=wrapper != "fsdp")
+    if wrapper == "fsdp":
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    elif wrapper == "ddp":
+        model = nn.parallel.DistributedDataParallel(model)
+    with tx.ExtraContext(model) as ctx:
+        model(inputs[rank % len(inputs)]).square().sum().backward()
+        check_rows(ctx.get_stats(sync=True), seen)
+        stats = ctx.get_stats(sync=True, parameters=True)
+    copies = 2 if wrapper == "ddp" else 1  # only a DTensor says that two ranks hold one element
+    check_row(stats["0/weight"], *[twin[0].weight] * copies)
+    check_row(stats["2/bias"], *[twin[2].bias] * copies)
+    check_row(stats["2/weight.grad"], *[twin[2].weight.grad / len(inputs)] * copies)

@@ -13,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import torchextractx as tx
+from tests.helpers.observed import retained
 from tests.helpers.ranks import WORLD
 from tests.models import WIDTH, Layer, close
 
@@ -158,3 +159,25 @@ def launched(rank, **more):
 
 def run_example(name):
     return runpy.run_path(str(Path(__file__).parents[2] / "examples" / name), run_name="__main__")
+
+
+MONITORED = "net.layers.1.mix"
+
+
+def stats_by_hand(twin, windows, divisor=None):
+    """For each optimizer step, the outputs of `MONITORED`, each with its gradient."""
+    seen, steps = retained(twin, [MONITORED]), []
+    for window in windows:
+        by_hand(twin, [window], twin.terms, divisor=divisor)
+        steps.append({path: outputs[:] for path, outputs in seen.items()})
+        seen[MONITORED].clear()
+    return steps
+
+
+def logged_stats(entry):
+    return {key: float(value) for key, value in entry.items() if "stats/" in key}
+
+
+def stats_to_log(stats):
+    fields = ("rms", "absmax")
+    return {f"stats/{key}/{f}": getattr(row, f) for key, row in stats.items() for f in fields}

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import csv
 import functools
@@ -11,7 +12,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchextractx as tx
+from tests.helpers.observed import check_rows
 from tests.integrations.oracle import (
+    MONITORED,
     RATE,
     WEIGHTS,
     HostReads,
@@ -24,14 +27,18 @@ from tests.integrations.oracle import (
     check_steps,
     chunks,
     joined,
+    logged_stats,
     means,
     run_example,
     samples,
     schedule,
+    stats_by_hand,
+    stats_to_log,
     tensorboard_scalars,
     varied_metrics,
 )
-from tests.models import Layer, Stack, close
+from tests.models import Layer, Stack, close, is_unbound
+from torchextractx.backward import CTX, GradStats, extend, extensions
 
 pl = pytest.importorskip("lightning.pytorch")
 
@@ -85,7 +92,9 @@ def trainer_for(weights=WEIGHTS, callbacks=(), package=pl, **options):
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
     defaults = {"accelerator": "cpu", "max_epochs": 1, "enable_checkpointing": False, **quiet}
     ours = {
-        name: options.pop(name) for name in ("by_module", "ignore", "on_step") if name in options
+        name: options.pop(name)
+        for name in ("by_module", "ignore", "on_step", "on_stats")
+        if name in options
     }
     callbacks = [*callbacks, ExtraContextCallback(weights, **ours)]
     return package.Trainer(callbacks=callbacks, **{**defaults, **options})
@@ -588,7 +597,7 @@ def test_a_failure_names_the_module_and_the_callback_serves_again():
 def test_copies_made_during_training_hold_nothing_of_ours():
     class Copier(pl.Callback):
         def on_before_backward(self, trainer, pl_module, loss):
-            check_clean(pl_module)
+            assert b"torchextractx" not in pickle.dumps(pl_module)
             self.twin = pickle.loads(pickle.dumps(trainer.callbacks[-1]))
 
     copier = Copier()
@@ -617,3 +626,91 @@ def test_the_example(capsys):
     run_example("lightning_callback.py")
     output = capsys.readouterr().out
     assert "val_loss/balance" in output and "val_load/3" in output
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_monitor(scaled):
+    model, history = Evaluated(), {}
+    expected = stats_by_hand(copy.deepcopy(model), chunks(BATCHES, 3), divisor=3)
+    scaler = torch.amp.GradScaler("cpu", init_scale=256, growth_interval=1)
+    plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+    plugin.forward_context = contextlib.nullcontext  # scaled, but in float32
+    tx.monitor(model, MONITORED)
+    trainer = trainer_for(
+        on_stats=history.__setitem__,
+        ignore=lambda step: "stats/*" if step == 1 else (),
+        accumulate_grad_batches=3,
+        plugins=[plugin] if scaled else [],
+    )
+    trainer.fit(model, loader(), loader())
+    assert list(history) == [0, 2]
+    for step, stats in history.items():
+        check_rows(stats, expected[step])
+    assert logged_stats(trainer.callback_metrics) == stats_to_log(history[2])
+
+
+def test_the_first_nonfinite_value_gets_one_warning():
+    model, data = Model(), DATA.clone()
+    data[4:, 0] = torch.nan
+    tx.monitor(model, "*.mix")
+    with pytest.warns(
+        UserWarning, match=r"Step 2 is not finite.*'net.layers.0.mix/output'"
+    ) as seen:
+        trainer_for().fit(model, loader(data))
+    assert sum("not finite" in str(warning.message) for warning in seen) == 1
+
+
+def test_an_overflow_under_a_loss_scaler_is_routine():
+    model, history = Model(), {}
+    plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**24))
+    tx.monitor(model, "*.mix")
+    trainer_for(plugins=[plugin], on_stats=history.__setitem__).fit(model, loader())
+    assert history[0].first_nonfinite().key.endswith(".grad")
+
+
+def test_a_monitor_under_manual_optimization():
+    class Manual(Model):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            self.optimizers().zero_grad()
+            self.manual_backward(loss + tx.get_context(self).total_loss(WEIGHTS))
+            self.optimizers().step()
+
+    model, history = Manual(), {}
+    model.automatic_optimization = False
+    expected = stats_by_hand(copy.deepcopy(model), chunks(BATCHES, 1))
+    tx.monitor(model, MONITORED)
+    trainer_for(None, on_stats=history.__setitem__).fit(model, loader())
+    check_rows(history[6], expected[6])
+
+
+def test_what_is_recorded_during_backward_is_logged():
+    class Extended(Model):
+        def backward(self, loss):
+            with extensions(GradStats("pull")):
+                loss.backward()
+
+    model = Extended()
+    extend(model.net.layers[0].critic)
+    try:
+        trainer = trainer_for(max_steps=1)
+        trainer.fit(model, loader())
+    finally:
+        CTX.remove_hooks()
+    assert trainer.callback_metrics["pull"] > 0
+
+
+def test_a_loss_from_backward_is_reported_and_an_error_there_leaves_nothing_bound():
+    class Late(Model):
+        def on_after_backward(self):
+            if self.global_step:
+                raise ZeroDivisionError
+            tx.add_loss(self, "late", self.net.layers[0].mix.bias.sum())
+
+    model = Late()
+    with (
+        pytest.warns(UserWarning, match="'late' were recorded after"),
+        pytest.raises(ZeroDivisionError),
+    ):
+        trainer_for().fit(model, loader())
+    assert is_unbound(model)

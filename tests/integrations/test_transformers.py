@@ -6,7 +6,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import torchextractx as tx
+from tests.helpers.observed import check_rows
 from tests.integrations.oracle import (
+    MONITORED,
     RATE,
     WEIGHTS,
     HostReads,
@@ -20,14 +22,18 @@ from tests.integrations.oracle import (
     chunks,
     joined,
     launched,
+    logged_stats,
     means,
     run_example,
     samples,
     schedule,
+    stats_by_hand,
+    stats_to_log,
     tensorboard_scalars,
     varied_metrics,
 )
 from tests.models import WIDTH, Layer, Stack, close
+from torchextractx import backward
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
@@ -111,7 +117,7 @@ def trainer_for(model, weights=WEIGHTS, cls=ExtraContextTrainer, data=DATA, **op
         "dataloader_pin_memory": False,
     }
     held_out = options.pop("eval_dataset", None)
-    ours = ("by_module", "ignore", "on_step", "per_token")
+    ours = ("by_module", "ignore", "on_step", "on_stats", "per_token")
     keywords = {name: options.pop(name) for name in ours if name in options}
     keywords |= {"train_dataset": data, "eval_dataset": held_out, "loss_weights": weights}
     trainer = cls(
@@ -638,3 +644,51 @@ def test_the_example(capsys):
     run_example("transformers_trainer.py")
     output = capsys.readouterr().out
     assert "eval_loss/activity" in output and "eval_active" in output
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_monitor(scaled):
+    model, history = Model(), {}
+    expected = stats_by_hand(copy.deepcopy(model), WINDOWS)
+    tx.monitor(model, MONITORED)
+    options = {"ignore": lambda step: "stats/*" if step == 1 else (), "logging_steps": 1}
+    trainer = trainer_for(model, on_stats=history.__setitem__, **options)
+    if scaled:
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 256, growth_interval=1)
+    trainer.train()
+    assert not logged_stats(trainer.evaluate(DATA)) and list(history) == [0, 2]
+    for step, stats in history.items():
+        check_rows(stats, expected[step])
+    logged = [logged_stats(entry) for entry in trainer.state.log_history[:3]]
+    assert logged == [stats_to_log(history[0]), {}, stats_to_log(history[2])]
+
+
+def monitored_on_two_ranks(rank, folder):
+    """Only rank 1 has a monitor, so rank 0 has to learn that there are statistics to pool."""
+    data, model = dataset(8), Model()
+    data[7]["x"] = torch.full((WIDTH,), torch.nan)  # in the second step of rank 1
+    first = model.net.layers[0].mix(torch.stack([row["x"] for row in data[2:4]]))
+    if rank == 1:
+        tx.monitor(model, "*.0.mix")
+    options = {"gradient_accumulation_steps": 1, "logging_steps": 1, "ddp_backend": "gloo"}
+    with launched(rank), pytest.warns(UserWarning, match=r"Step 1 .*0.mix/output', on rank 1"):
+        trainer = trainer_for(model, data=data, output_dir=folder, **options)
+        trainer.train()
+    logged = trainer.state.log_history[0]["stats/net.layers.0.mix/output/absmax"]
+    assert logged == pytest.approx(first.abs().max().item())
+
+
+def test_statistics_cover_all_ranks(ranks, tmp_path):
+    ranks(monitored_on_two_ranks, str(tmp_path))
+
+
+def test_grad_stats_under_a_name_of_its_own():
+    model = Model()
+    backward.extend(model.net.layers[0].critic)
+    try:
+        with backward.extensions(backward.GradStats("pull")):
+            trainer = trainer_for(model, max_grad_norm=1)
+            trainer.train()
+    finally:
+        backward.CTX.remove_hooks()
+    assert {"pull", "grad_norm"} <= set(trainer.state.log_history[0])

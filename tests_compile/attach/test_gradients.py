@@ -17,6 +17,7 @@ from tests.helpers.observed import (
     dtensor_gradients,
     layers,
     retained,
+    router,
 )
 from tests.helpers.threads import run_threads
 from tests.models import Script, batch, close
@@ -104,6 +105,13 @@ def test_an_input_that_the_graph_then_changes_is_refused(compiler):
         call(2 * batch(requires_grad=True)).sum().backward()
         with pytest.raises(RuntimeError, match="'x' cannot be seen whole"):
             ctx.get_gradients()
+
+
+def test_a_tap_outside_the_graph_that_used_its_tensor_warns(compiler):
+    model = Inner(compiler(router))
+    with tx.tap(model, "", gradients="h"), tx.ExtraContext(model):  # noqa: SIM117
+        with pytest.warns(UserWarning, match=r"gradients='h'\) lies outside the compiled graph"):
+            model(batch())
 
 
 def test_a_penalty_on_a_compiled_gradient_is_refused(compiler):

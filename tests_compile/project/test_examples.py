@@ -43,6 +43,22 @@ def test_the_demo_trains_eagerly_without_a_compiler(tmp_path):
     assert falls(output, " loss") and plot.read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_monitor_warns_before_the_loss_does_and_the_repair_works(tmp_path):
+    pytest.importorskip("matplotlib")
+    output = run("examples/diverging_run.py", "--eager", "--plot", tmp_path / "layers.png")
+    broken, repaired = (
+        [
+            tuple(map(float, found))
+            for found in re.findall(r"loss ([\d.]+) .*output +([\d.]+)", part)
+        ]
+        for part in output.split("With normalized")
+    )
+    lowest, scores_then = min(broken)
+    assert scores_then > 30 and broken[-1][0] > lowest + 0.3
+    assert repaired[-1][0] < lowest + 0.1 and max(scores for _, scores in repaired) < 10
+    assert (tmp_path / "layers.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_the_torchrun_example(wrapper):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]

@@ -13,7 +13,7 @@ from torchextractx._torch.frames import constant_to_dynamo
 Patterns: TypeAlias = tuple[str, ...]
 
 EVERYTHING: Patterns = ("*",)
-_KINDS = ("loss/", "metric/", "output/", "gradient/", "hook/")
+_KINDS = ("loss/", "metric/", "output/", "gradient/", "stats/", "hook/")
 
 
 def as_patterns(ignore: str | Iterable[str] | None) -> Patterns:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from torchextractx._torch.gradient_hooks import unseen_by_modes
 from torchextractx._torch.version import TORCH_VERSION
 
 # The method of DDP that receives the wrapped module's output; torch 2.0 has none.
@@ -94,6 +95,23 @@ def mesh_of(value: object) -> tuple[int, ...] | None:
     """The ranks that hold `value`, if it is a DTensor."""
     tensor: Any = value
     return tuple(tensor.device_mesh.mesh.flatten().tolist()) if is_dtensor(value) else None
+
+
+def holders_of(value: Any) -> tuple[int, ...] | None:
+    """The ranks whose `local_part` of a DTensor has the same elements as this rank's."""
+    if not is_dtensor(value):
+        return None
+    with unseen_by_modes():  # a trace would fake the mesh
+        ranks = value.device_mesh.mesh.tolist()
+    found = [ranks]
+    for placement, here in zip(value.placements, value.device_mesh.get_coordinate(), strict=True):
+        is_whole = placement.is_replicate() or placement.is_partial()
+        found = [part for whole in found for part in (whole if is_whole else [whole[here]])]
+    return tuple(found)
+
+
+def placements_of(value: Any) -> Sequence[Any] | None:
+    return value.placements if is_dtensor(value) else None
 
 
 def local_part(tensor: Any, placements: Sequence[Any] | None = None) -> Tensor:

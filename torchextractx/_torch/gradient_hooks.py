@@ -28,26 +28,41 @@ Receive: TypeAlias = Callable[[Tensor], None]
 Register: TypeAlias = Callable[[Tensor, Receive], RemovableHandle]
 
 
-def on_gradient(value: Tensor, receive: Receive, register: Register) -> RemovableHandle:
+_UNFOLLOW = "torchextractx_unfollow"
+
+
+def on_gradient(value: Tensor, receive: Receive, register: Register, is_lent: bool = False) -> None:
     """Have each backward call `receive` with the gradient at `value` as it is now.
 
-    The hooks hold no memory of `value`. The handle matters for a leaf, which outlives its graph.
+    The hooks hold no memory of `value`. If it `is_lent` to a module, call `end_loan` afterwards.
     """
     if not can_follow_base(value):
-        return register(value, receive)
-    witness, version = _witness(value), value._version
+        register(value, receive)
+        return
+    witnesses, version = [_witness(value)], value._version
 
-    def at_view(gradient: Tensor) -> None:
-        if witness._version == version:
-            receive(gradient)
+    def has_changed() -> bool:
+        return bool(witnesses) and witnesses[0]._version != version
 
-    on_base_gradient(value, receive, register, lambda: witness._version != version)
-    return register(value, at_view)
+    def unfollow() -> None:
+        if not has_changed():
+            witnesses.clear()
+
+    on_base_gradient(value, receive, register, has_changed)
+    register(value, lambda gradient: None if has_changed() else receive(gradient))
+    if is_lent:
+        vars(value)[_UNFOLLOW] = unfollow
+
+
+def end_loan(view: Tensor) -> None:
+    """`view` has had its last use, so a later change of its base no longer concerns its hook."""
+    if _UNFOLLOW in vars(view):
+        vars(view).pop(_UNFOLLOW)()
 
 
 def on_base_gradient(
     view: Tensor, receive: Receive, register: Register, wanted: Callable[[], bool] = lambda: True
-) -> RemovableHandle:
+) -> None:
     """Have each backward call `receive` with the part of the base's gradient that `view` covers."""
     base = view._base
     assert base is not None
@@ -61,7 +76,7 @@ def on_base_gradient(
         elif wanted():
             receive(gradient.new_empty_strided(*whole).copy_(gradient).as_strided(*part))
 
-    return register(base, at_base)
+    register(base, at_base)
 
 
 def can_follow_base(value: Tensor) -> bool:
@@ -96,6 +111,10 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def unseen_by_modes() -> contextlib.AbstractContextManager[object]:
     """A block whose operations no dispatch mode sees. A selective checkpoint is such a mode, and
     would expect the same operations again when it recomputes."""
@@ -120,4 +139,4 @@ _BATCHED = [torch._C._dispatch_key_parse(key) for key in BATCHED_KEYS]
 def is_batched(gradient: Tensor) -> bool:
     """Whether `gradient` stands for many, as in a vectorized Jacobian, and cannot be kept."""
     keys = torch._C._dispatch_keys(gradient)
-    return any(keys.has(key) for key in _BATCHED)
+    return keys.has(_BATCHED[0]) or keys.has(_BATCHED[1])

@@ -19,6 +19,7 @@ from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.variables import BaseListVariable, ConstantVariable, TensorVariable
 
 from torchextractx._torch.autograd import nodes_behind
+from torchextractx._torch.gradient_hooks import base_of
 
 
 class Observed(NamedTuple):
@@ -57,7 +58,7 @@ def has_hidden_base(variable: TensorVariable) -> bool:
     )
     if base is None or node.op == "placeholder" or not has_operands:
         return False
-    return all(_base_of(operand) is not base for operand in _examples(node.all_input_nodes))
+    return all(base_of(operand) is not base for operand in _examples(node.all_input_nodes))
 
 
 def correct_routes(views: Sequence[Observed], graph: fx.Graph, variables: Iterable[Any]) -> None:
@@ -74,9 +75,9 @@ def correct_routes(views: Sequence[Observed], graph: fx.Graph, variables: Iterab
             if changed:  # its hook is set after the graph has run, which is too late
                 view.way.items[0] = ConstantVariable.create("lost")
             continue
-        base = _base_of(view.example)
-        aliases = [example for example, _ in outputs.values() if _base_of(example) is base]
-        made_again = len(aliases) > 1 or any(_base_of(given) is base for given in inputs)
+        base = base_of(view.example)
+        aliases = [example for example, _ in outputs.values() if base_of(example) is base]
+        made_again = len(aliases) > 1 or any(base_of(given) is base for given in inputs)
         if changed or not made_again or view.node not in nodes_behind(aliases):
             continue
         others = [example for example, _ in outputs.values() if example is not view.example]
@@ -93,7 +94,3 @@ def _inputs_of(graph: fx.Graph) -> list[Tensor]:
 def _examples(nodes: Iterable[fx.Node]) -> list[Tensor]:
     found = [node.meta.get("example_value") for node in nodes]
     return [example for example in found if isinstance(example, Tensor)]
-
-
-def _base_of(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base

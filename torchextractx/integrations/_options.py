@@ -7,17 +7,26 @@ from typing import TypeAlias
 
 from torch import Tensor
 
+from torchextractx._store.stats import Stats
 from torchextractx._terms.ignore import Patterns, as_patterns
 from torchextractx._terms.objective import Weights, check_weights
 
 LossWeights: TypeAlias = Weights | Callable[[int], Weights] | None
 Ignore: TypeAlias = str | Iterable[str] | Callable[[int], str | Iterable[str] | None] | None
 OnStep: TypeAlias = Callable[[dict[str, Tensor]], object] | None
+OnStats: TypeAlias = Callable[[int, Stats], object] | None
 
 
 class Options:
+    on_stats: OnStats = None  # for one that 0.4.0 saved
+
     def __init__(
-        self, loss_weights: LossWeights, by_module: bool, ignore: Ignore, on_step: OnStep
+        self,
+        loss_weights: LossWeights,
+        by_module: bool,
+        ignore: Ignore,
+        on_step: OnStep,
+        on_stats: OnStats = None,
     ) -> None:
         if loss_weights is None or isinstance(loss_weights, Mapping):
             check_weights(loss_weights)
@@ -31,7 +40,13 @@ class Options:
                 "on_step must be a function that takes an optimizer step's metrics; "
                 f"got {type(on_step).__name__}."
             )
-        self.loss_weights, self.by_module, self.on_step = loss_weights, by_module, on_step
+        if on_stats is not None and not callable(on_stats):
+            raise TypeError(
+                "on_stats must be a function that takes a step and its statistics; "
+                f"got {type(on_stats).__name__}."
+            )
+        self.loss_weights, self.by_module = loss_weights, by_module
+        self.on_step, self.on_stats = on_step, on_stats
         self.ignore = ignore if callable(ignore) else as_patterns(ignore)
 
     def weights_at(self, step: int) -> Weights | None:
@@ -48,3 +63,6 @@ class Options:
 
     def ignore_at(self, step: int) -> Patterns:
         return as_patterns(self.ignore(step)) if callable(self.ignore) else self.ignore
+
+    def ignore_in_evaluation(self, step: int) -> Patterns:
+        return as_patterns([*self.ignore_at(step), "stats/*"])

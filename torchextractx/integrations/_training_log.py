@@ -1,4 +1,4 @@
-"""What a training run keeps from one batch to the next, for its log and for `on_step`."""
+"""What a training run keeps from one batch to the next, for its log and its callbacks."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from torchextractx._contexts.extra import ExtraContext
+from torchextractx._store.stats import Stats
 from torchextractx.integrations._options import Options
+from torchextractx.integrations._step_stats import StepStats
 from torchextractx.integrations._window import Window, collision
 
 
@@ -32,18 +34,25 @@ class TrainingLog:
         self.on_step, self.pooled = options.on_step, pooled
         self.window = Window(options.by_module, training=True)
         self.optimizer_step = Window(training=True)
+        self.stats = StepStats(options.on_stats, pooled)
         self.keys = Keys()
 
     def clear(self) -> None:
         self.window.clear()
         self.optimizer_step.clear()
+        self.stats.clear()
+
+    def start_next_entry(self) -> None:
+        self.window.clear()
+        self.stats.to_log = Stats({})
 
     def add(self, context: ExtraContext, weight: Tensor | None = None) -> None:
         self.window.add(context, weight)
         if self.on_step is not None:
             self.optimizer_step.add_metrics(context)
 
-    def end_optimizer_step(self) -> None:
+    def end_optimizer_step(self, step: int) -> None:
+        self.stats.end_step(step)
         if self.on_step is not None:
             metrics = self.optimizer_step.metrics_by_module(pooled=self.pooled)
             self.optimizer_step.clear()
@@ -53,5 +62,9 @@ class TrainingLog:
         """The window's values. `beside` are the keys that the trainer logs itself."""
         self.keys.note_theirs(beside)
         entry = self.window.read(pooled=self.pooled, taken=self.keys.theirs)
+        stats = self.stats.entry()
+        if shared := stats.keys() & {*entry, *self.keys.theirs}:
+            raise collision("A row of statistics", min(shared))
+        entry |= stats
         self.keys.ours.update(entry)
         return entry
