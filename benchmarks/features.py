@@ -149,6 +149,23 @@ def checkpoints(options):
         yield row(f"backward, {'' if reentrant else 'non-'}reentrant", times, "50")
 
 
+def terms_in_a_checkpoint(options):
+    """One checkpoint around 100 or 1,000 layers that each record a loss."""
+
+    def step(model, reentrant):
+        with tx.ExtraContext(model) as ctx:
+            y = checkpoint(model, torch.randn(4, 4, requires_grad=True), use_reentrant=reentrant)
+            (y.sum() + ctx.total_loss()).backward()
+
+    few, many = (nn.Sequential(*[Penalised(4, 4) for _ in range(n)]) for n in (100, 1000))
+    steps = {
+        "1,000, reentrant": lambda: step(many, True),
+        "100, reentrant": lambda: step(few, True),
+        "1,000, non-reentrant": lambda: step(many, False),
+    }
+    yield row("terms in one checkpoint", interleave(steps, options.seconds), "1,000, reentrant")
+
+
 def pool_on_rank(rank, ranks, folder):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group("gloo", f"file://{folder}/store", world_size=ranks, rank=rank)

@@ -31,6 +31,7 @@ FIGURES = {
     "pipelining": features.pipelining,
     "taps": features.taps,
     "checkpoints": features.checkpoints,
+    "checkpoint-terms": features.terms_in_a_checkpoint,
     "pooling": features.pooling,
     "monitor": monitoring.steps,
     "monitor-memory": monitoring.memory,

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchextractx as tx
+from tests.helpers import reruns
 from tests.helpers.recompute import Relay, check_scenes, relay_gradients
 from tests.models import Layer, Script, Stack, batch, check_step, close, gradients, with_twin
 
@@ -94,3 +96,66 @@ def test_is_recomputing_is_right_or_refused(compiler):
     torch._dynamo.reset()
     compiler(step, fullgraph=False)(x).sum().backward()
     assert seen == [False, True]
+
+
+class Remembering(nn.Linear):
+    def forward(self, x):
+        ctx = tx.get_context(self)
+        y = super().forward(x) * ctx.get("gain", 1.0)
+        ctx.get("seen", []).append(y.detach())
+        tx.add_metric(self, "calls", 1, "sum")
+        return y.sin()
+
+
+def check_rerun(model, twin, wrap, backward=torch.Tensor.backward):
+    x = batch(requires_grad=True)
+    for net, run in ((model, wrap), (twin, reruns.plain)):
+        with tx.ExtraContext(net) as ctx:
+            ctx["gain"], ctx["seen"] = torch.tensor(2.0), []
+            loss = run(net, x).sum()
+            ctx["gain"] = torch.tensor(5.0)
+            (backward if net is model else torch.Tensor.backward)(loss)
+            assert (ctx.get_metrics()["calls"], len(ctx["seen"])) == (1, 1)
+    close(gradients(model), gradients(twin))
+
+
+def test_a_compiled_module_that_an_unknown_function_runs_again(compiler):
+    model, twin = with_twin(Remembering(6, 6).eval())
+    compiler.each([model])
+    check_rerun(model, twin, reruns.Offloading.apply)
+    with tx.ExtraContext(model) as ctx:
+        ctx["gain"] = 2.0
+        y = reruns.Offloading.apply(model, batch(requires_grad=True))
+    with pytest.raises(RuntimeError, match="shared object 'gain'"):
+        y.sum().backward()
+
+
+def test_a_tensor_that_compiled_code_appends_is_reported(compiler):
+    model = Script(lambda self, x: tx.get_context(self)["k"].append(x.cos()) or x.sin())
+    with tx.ExtraContext(model) as ctx, pytest.warns(UserWarning, match=r"put\('k'\) shares"):
+        ctx["k"] = []
+        reruns.reentrant(compiler(model), batch(requires_grad=True)).sum().backward()
+
+
+def compiled_backward(loss):
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+@pytest.mark.parametrize("wrap", reruns.TORCH.values(), ids=reruns.TORCH)
+def test_compiled_autograd_replays_a_checkpoint(wrap):
+    check_rerun(*with_twin(Remembering(6, 6)), wrap, compiled_backward)
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+@pytest.mark.parametrize("feature", ["reentrant", "injection", "unknown function"])
+def test_what_compiled_autograd_cannot_follow_is_refused(feature):
+    model = Remembering(6, 6) if feature == "unknown function" else Stack(1)
+    wraps = {"reentrant": reruns.reentrant, "unknown function": reruns.Offloading.apply}
+    if feature == "injection":
+        tx.inject_losses(model)
+    with tx.ExtraContext(model) as ctx:
+        loss = wraps.get(feature, reruns.plain)(model, batch(requires_grad=True)).sum()
+        with pytest.raises(RuntimeError, match=r"'(aux|calls)'.*compiled autograd cannot follow"):
+            compiled_backward(loss + ctx.total_loss())

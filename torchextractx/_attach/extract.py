@@ -25,7 +25,7 @@ from torchextractx._modes.select import mode
 from torchextractx._modes.support import internals
 from torchextractx._python.models import Model, as_module
 from torchextractx._recompute.functions import refusal
-from torchextractx._recompute.slots import loses_gradient, placeholder
+from torchextractx._recompute.slots import placeholder
 from torchextractx._store.origin import current_origin
 from torchextractx._terms.ops import mark
 from torchextractx._torch.checkpoints import in_invisible_checkpoint
@@ -186,8 +186,9 @@ class _Call:
                 "extract cannot differentiate features of an FSDP model, which would not see "
                 "them. Run it under torch.no_grad(), or use tap(..., outputs=...)."
             )
-        if loses_gradient(feature) and self.origin.functions_inside():
-            feature = placeholder(feature, refusal(f"extract from {type(module).__name__}"))
+        functions, call = self.origin.functions_inside(), f"extract from {type(module).__name__}"
+        if functions and functions[-1].graph_of(feature) != "whole":
+            feature = placeholder(call, feature, refusal(call))
         self.features[index] = feature
 
     def may_stop(self) -> bool:

@@ -30,11 +30,13 @@ class Pause:
     def __enter__(self) -> None:
         context, collector = self.context, self.context._collector
         for root in self.roots:
-            if not isinstance(_context_on(unwrapped(root)), Block):
+            held = _context_on(unwrapped(root))
+            if not isinstance(held, Block):
                 raise ValueError(
                     f"paused() got a {type(root).__name__} that is no part of this context's "
                     "model, or the context has not been entered."
                 )
+            mode().note_lookup(held, unwrapped(root))  # it may be paused already
         modules = [m for root in self.roots or [collector.root] for m in root.modules()]
         # A compiled wrapper passes attribute writes on to the module inside it.
         found = [(m, _context_on(m)) for m in modules if not is_compiled_wrapper(m)]
