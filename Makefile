@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install --quiet torch==$(TORCH)
 # share that build, and redo it for each other.
 DEEPSPEED_ENV := PATH="$(abspath $(BIN)):$$PATH" TORCH_EXTENSIONS_DIR="$(abspath .venv/extensions)"
 
-.PHONY: demo demo-monitor test test-backward-thread test-stacks lint bench
+.PHONY: demo demo-monitor test test-device test-backward-thread test-stacks lint bench
 
 demo: .venv/with-demo
 	$(BIN)/python examples/mixture_of_experts.py $(ARGS)
@@ -18,10 +18,14 @@ demo-monitor: .venv/with-demo
 test: .venv/with-dev
 	$(PYTEST) $(ARGS)
 
-# On a GPU, autograd runs backward on a thread of its own. This does the same on the CPU.
+DEVICE ?= sim
+test-device: .venv/with-dev
+	$(PYTEST) --device $(DEVICE) $(ARGS)
+
+# The simulated device has no compiler. So the compile tests get a GPU's backward thread on the CPU.
 test-backward-thread: .venv/with-dev
 	$(PYTEST) --backward-on-thread -m "not network" \
-		$(foreach suite,tests tests_compile,$(suite)/attach $(suite)/backward $(suite)/recompute) $(ARGS)
+		$(addprefix tests_compile/,attach backward recompute) $(ARGS)
 
 test-stacks: .venv/with-deepspeed
 	$(DEEPSPEED_ENV) $(BIN)/python -m pytest tests_stacks $(ARGS)

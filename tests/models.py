@@ -85,7 +85,7 @@ def with_twin(model):
     return model, copy.deepcopy(model)
 
 
-def check_step(model, twin, call=None, *, rows=4, forwards=1, backward_inside=True, device="cpu"):
+def check_step(model, twin, call=None, *, rows=4, forwards=1, backward_inside=True, device=None):
     """One step through `call` must give the values and gradients that `twin.terms` gives."""
     call = model if call is None else call
     inputs = [batch(rows, requires_grad=True, device=device) for _ in range(forwards)]

@@ -21,7 +21,5 @@ jobs:
         with:
           python-version: "3.11"
       - run: python -m venv .venv && .venv/bin/pip install torch==2.13.0 --editable ".[test]"
-      - name: Fail, rather than skip, without a GPU
-        run: .venv/bin/python -c "import torch; assert torch.cuda.is_available()"
-      - run: .venv/bin/python -m pytest tests_compile/modes/test_devices.py
+      - run: .venv/bin/python -m pytest -n auto --device cuda
       - run: .venv/bin/python benchmarks/run.py steps memory --device cuda

@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test-backward-thread, test-stacks]
+        target: [lint, test-device, test-backward-thread, test-stacks]
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6

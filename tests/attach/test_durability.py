@@ -211,6 +211,7 @@ def test_parametrize():
 
 @pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("inplace", [True, False])
+@pytest.mark.cpu_only("quantized kernels")
 def test_quantization(inplace):
     quantization = pytest.importorskip("torch.ao.quantization")
     if not hasattr(quantization, "prepare_qat"):

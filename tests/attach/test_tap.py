@@ -114,6 +114,7 @@ def test_a_function_that_returns_no_tensor_is_named():
         model(batch())
 
 
+@pytest.mark.cpu_only("the accelerator is made for the CPU")
 def test_a_tapped_root_under_accelerates_mixed_precision():
     accelerate = pytest.importorskip("accelerate")
     model, x = Block(), batch()
@@ -131,6 +132,7 @@ def test_a_tapped_root_under_accelerates_mixed_precision():
 
 
 @pytest.mark.parametrize("prefix", ["", "_forward_module.", "_original_module."])
+@pytest.mark.cpu_only("Fabric is made for the CPU")
 def test_a_pattern_may_still_spell_out_fabrics_segments(prefix):
     fabric = pytest.importorskip("lightning.fabric")
     model, twin = with_twin(foreign_model())

@@ -115,7 +115,10 @@ GENERIC = {
 }
 
 
-@pytest.mark.parametrize("name", GENERIC)
+NO_RNN = pytest.mark.not_simulated("fused RNN cells")
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[NO_RNN] * ("lstm" in n)) for n in GENERIC])
 def test_any_module_with_parameters(name):
     build, shape = GENERIC[name]
     check(build(), torch.randn(5, *shape))
@@ -170,7 +173,10 @@ def test_hooks_that_change_inputs_and_outputs(prepend):
     check(model, torch.randn(4, 3))
 
 
-@pytest.mark.parametrize("options", [{}, {"padding_idx": 1}, {"sparse": True}])
+SPARSE = pytest.param({"sparse": True}, marks=pytest.mark.not_simulated("sparse tensors"))
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 1}, SPARSE])
 @pytest.mark.parametrize("shape", [(5,), (5, 6)])
 def test_embedding(options, shape):
     check(nn.Embedding(4, 3, **options), torch.randint(4, shape))

@@ -140,6 +140,7 @@ def test_attrs(slots):
     assert_detached(detach_tensors(old)._x, old._x)
 
 
+@pytest.mark.cpu_only("the lengths of a packed sequence")
 def test_torch_structures():
     model = nn.Linear(2, 2)
     state = model.state_dict(keep_vars=True)

@@ -16,6 +16,8 @@ from torchextractx.backward import CTX, BatchGrad, extend, extensions
 
 X = torch.ones(2, 3)
 
+pytestmark = pytest.mark.places_tensors
+
 
 def mlp():
     return nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 2))

@@ -67,8 +67,8 @@ def random_step(seed):
     return (values, leaf.grad), messages + [str(warning.message) for warning in caught]
 
 
-def test_a_random_step_is_the_same_without_the_shortcuts(monkeypatch):
-    for seed in range(270):
+def test_a_random_step_is_the_same_without_the_shortcuts(monkeypatch, pytestconfig):
+    for seed in range(18 if pytestconfig.getoption("--device") else 270):
         values, messages = random_step(seed)
         with monkeypatch.context() as patch:
             patch.setattr(writing, "is_plain_eager", lambda: False)

@@ -127,6 +127,7 @@ def test_a_shared_list_is_rewound(reentrant):
 
 @each_kind
 @pytest.mark.parametrize("setting", ["plain", "paused", "injected", "in the next block"])
+@pytest.mark.cpu_only("it traces the thread that calls backward")
 def test_backward_is_linear_in_the_number_of_checkpoints(reentrant, setting):
     def lines_run(depth):
         model, count = Stack(depth, reentrant=reentrant), [0]

@@ -280,6 +280,7 @@ def test_watch_beside_gradient_report():
 
 
 @each_kind
+@pytest.mark.cpu_only("a device has one autograd thread, which would wait for itself")
 def test_a_recomputation_may_wait_for_another_on_a_second_thread(wrap):
     def slope(x):
         with torch.enable_grad():

@@ -53,6 +53,7 @@ def test_a_long_series_reads_the_same_under_any_default_op(ctx, op, dtype):
     assert " 700 " in ctx.summary()
 
 
+@pytest.mark.not_simulated("float64 for sums, and speed")
 def test_a_long_loop_holds_few_tensors_and_does_not_drift():
     model = Stack(3)
     with tx.ExtraContext(model) as ctx:

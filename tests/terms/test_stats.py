@@ -67,6 +67,7 @@ def test_rows_without_finite_or_any_elements(arithmetic):
     check_row(stats_of(torch.zeros(3))["x"], torch.zeros(3))
 
 
+@pytest.mark.not_simulated("sparse tensors")
 def test_a_sparse_gradient_and_shared_parameters():
     model = nn.Sequential(nn.Embedding(5, 3, sparse=True), nn.Linear(3, 5, bias=False))
     model.append(nn.Embedding(5, 3))[2].weight = model[1].weight
@@ -89,6 +90,7 @@ def test_the_first_fault_is_found_after_folding(arithmetic):
 
 
 @pytest.mark.parametrize("leaf", [False, True])
+@pytest.mark.cpu_only("it counts the host's memory")
 def test_a_long_block_takes_constant_memory(leaf):
     model, x = nn.Identity(), torch.ones(2, requires_grad=True)
 

@@ -115,6 +115,7 @@ FORMATS = {
 @pytest.mark.filterwarnings("ignore:Sparse CSR", "ignore:.*quantize_per_tensor")
 @pytest.mark.needs_torch(2, 4)
 @pytest.mark.parametrize("convert", FORMATS.values(), ids=FORMATS)
+@pytest.mark.cpu_only("quantized kernels")
 def test_other_formats_work_like_dense_floats(ctx, convert):
     x = tensor([[0.0, 1.5], [-2.0, 0.0]])
     for _ in range(70):
@@ -126,6 +127,7 @@ def test_other_formats_work_like_dense_floats(ctx, convert):
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.not_simulated("nested tensors")
 def test_what_cannot_be_combined_gets_our_message(ctx):
     nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
     with pytest.raises(ValueError, match="'h' is a nested tensor"):

@@ -13,6 +13,7 @@ from torchextractx._tracebacks.notes import localize
 
 
 @pytest.mark.parametrize("block", [localize, tx.ExtraContext])
+@pytest.mark.cpu_only("the message names the device")
 def test_the_innermost_module_and_its_inputs(block):
     model = Model(nn.Linear(5, 4))
     error = failure(model, lambda: model(torch.ones(2, 4)), block)
@@ -48,6 +49,7 @@ def test_exceptions_whose_arguments_are_data_keep_them(make):
     assert ["'towers.text.3' (Raising)" in note for note in notes(error)] == [True]
 
 
+@pytest.mark.cpu_only("the message names the device")
 def test_keyword_and_nested_inputs():
     model = Raising(ValueError("no"))
     error = failure(model, lambda: model({"ids": [torch.ones(3).long()]}, 7, mask=torch.ones(())))

@@ -2,11 +2,14 @@
 
 import contextlib
 import copy
+import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import torchextractx as tx
+from tests.helpers import observed
 from tests.helpers.attach import Logs
 from tests.helpers.graphs import static_outputs
 from tests.models import Script, Stack, batch, check_step, close, gradients, with_twin
@@ -137,3 +140,98 @@ def test_data_parallel(device):
         ctx.total_loss().backward()
     sum(twin.terms(part)[1] for part in x.chunk(len(parallel.device_ids) or 1)).backward()
     close(gradients(model), gradients(twin))
+
+
+@pytest.fixture(params=["default", "reduce-overhead"])
+def steps(request, device):
+    """`steps(model)` yields the compiled model for each step: warm-up, recording and replays."""
+    if device == "cpu" and request.param != "default":
+        pytest.skip("on the CPU the two modes make the same code")
+
+    def run(model):
+        compiled = torch.compile(model, mode=request.param, fullgraph=True)
+        for _ in range(4):
+            torch.compiler.cudagraph_mark_step_begin()
+            yield compiled
+
+    return run
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_losses_in_a_checkpoint(device, steps, reentrant):
+    model, twin = with_twin(Stack(reentrant=reentrant).to(device))
+    for compiled in steps(model):
+        check_step(model, twin, compiled, device=device)
+
+
+@pytest.mark.parametrize("checkpoint", ["none", "non-reentrant", "reentrant"])
+def test_a_tap_and_a_monitor(device, steps, checkpoint):
+    (model, twin), paths = observed.layers("used inside and outside", checkpoint), ["0.inner"]
+    seen, x = observed.retained(twin, paths), observed.sequences()
+    (twin(x).square().sum() + seen["0.inner"][0].exp().mean()).backward()
+    losses = {"z": lambda module, args, y: y[0].exp().mean()}
+    tx.tap(model.to(device), paths, losses=losses, gradients="h")
+    tx.monitor(model, paths)
+    for compiled in steps(model):
+        model.zero_grad()
+        with tx.ExtraContext(model) as ctx:
+            y = compiled(x.detach().to(device).requires_grad_())
+            (y.square().sum() + ctx.total_loss()).backward()
+            close(ctx.get_gradients()["h"][0], seen["0.inner"][0].grad, check_device=False)
+            observed.check_rows(ctx.get_stats(), seen)
+        close(gradients(model), gradients(twin), check_device=False)
+
+
+def test_watch(device, steps):
+    model = Script(lambda self, x: tx.watch(self, "h", 2 * x).sin())
+    for compiled in steps(model):
+        x = batch()
+        with tx.ExtraContext(model) as ctx:
+            compiled(x.to(device)).sum().backward()
+            close(ctx.get_gradients(), {"h": [(2 * x).cos()]}, check_device=False)
+
+
+def test_pooling_with_one_rank(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    backend, store = "nccl" if device == "cuda" else "gloo", dist.FileStore(f"{tmp_path}/store", 1)
+    if device == "cpu" and sys.platform == "linux":
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    model, x = Stack().to(device), batch(device=device, requires_grad=True)
+    dist.init_process_group(backend, store=store, rank=0, world_size=1)
+    try:
+        with tx.monitor(model, "layers.?"), tx.ExtraContext(model) as ctx:
+            (model(x).sum() + ctx.total_loss()).backward()
+            ctx.add_metric("rows[int]", torch.tensor(2**24 + 1, device=device), "max")
+            close(ctx.get_metrics(sync=True), ctx.get_metrics())
+            assert ctx.get_stats(sync=True).scalars() == pytest.approx(ctx.get_stats().scalars())
+    finally:
+        dist.destroy_process_group()
+
+
+@no_gpu
+@pytest.mark.cuda
+class TestOnlyOnCuda:
+    def test_a_captured_forward_warns(self):
+        model, x, graph = Stack().cuda(), batch(device="cuda"), torch.cuda.CUDAGraph()
+        model.terms(x)  # cuBLAS cannot start up during a capture
+        warns = pytest.warns(UserWarning, match="CUDA graph was captured")
+        with warns, tx.ExtraContext(model), torch.no_grad(), torch.cuda.graph(graph):
+            model(x)
+
+    def test_metrics_from_two_streams(self):
+        model, streams = torch.nn.Identity(), [torch.cuda.Stream(), torch.cuda.Stream()]
+        with tx.ExtraContext(model) as ctx:
+            for step in range(200):
+                with torch.cuda.stream(streams[step % 2]):
+                    ones = torch.ones(1024, 1024, device="cuda")
+                    tx.add_metric(model, "m", (ones @ ones).mean(), "sum")
+            torch.cuda.synchronize()
+            assert ctx.get_metrics()["m"].item() == pytest.approx(200 * 1024)
+
+    def test_gradient_report_refuses_cuda_graphs(self):
+        model = Stack().cuda()
+        with tx.ExtraContext(model) as ctx:
+            loss = torch.compile(model, mode="reduce-overhead")(batch(device="cuda")).sum()
+            with pytest.raises(RuntimeError, match=r"gradient_report.*reduce-overhead"):
+                ctx.gradient_report(loss)
+            (loss + ctx.total_loss()).backward()

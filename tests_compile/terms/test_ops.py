@@ -1,6 +1,5 @@
 import pytest
 import torch
-from expecttest import assert_expected_inline
 from torch._dynamo.backends.common import aot_autograd
 
 import torchextractx as tx
@@ -63,7 +62,7 @@ def test_dynamo_carries_the_ops_and_the_backend_gets_copies():
     model = Script(all_kinds)
     with tx.ExtraContext(model):
         dynamo, backend = traced_graphs(model, batch())
-    assert_expected_inline(
+    pytest.importorskip("expecttest").assert_expected_inline(
         dynamo,
         """\
 %0 = input
@@ -77,7 +76,7 @@ def test_dynamo_carries_the_ops_and_the_backend_gets_copies():
 %8 = sin(%0)
 %9 = output((%8, %3, %5, %7))""",
     )
-    assert_expected_inline(
+    pytest.importorskip("expecttest").assert_expected_inline(
         backend,
         """\
 %0 = input
@@ -98,7 +97,7 @@ def test_dynamo_carries_the_ops_and_the_backend_gets_copies():
 def test_inference_without_a_context_computes_no_term():
     with torch.no_grad():
         _, backend = traced_graphs(Script(all_kinds).eval(), batch())
-    assert_expected_inline(
+    pytest.importorskip("expecttest").assert_expected_inline(
         backend,
         """\
 %0 = input

@@ -26,15 +26,32 @@ def is_ours(filename: str) -> bool:
 
 
 def warn(message: str, line: SourceLine = None) -> None:
-    if line is not None:
+    frame, level = _users_frame(sys._getframe())
+    if line is None and frame is None:
+        line = _line_that_waits_for_backward()
+    if line is None:
+        warnings.warn(message, UserWarning, stacklevel=level)
+    else:
         registry = _registries.setdefault(line[0], {})
         warnings.warn_explicit(message, UserWarning, *line, registry=registry)
-        return
-    frame: FrameType | None = sys._getframe()
+
+
+def _users_frame(frame: FrameType | None) -> tuple[FrameType | None, int]:
+    """The nearest frame outside torch and this package, and its stack level."""
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith((_PACKAGE, _TORCH)):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, UserWarning, stacklevel=level)
+    return frame, level
+
+
+def _line_that_waits_for_backward() -> SourceLine:
+    """A device's autograd thread has no frame of the user's. The one that called backward has."""
+    for top in sys._current_frames().values():
+        if top.f_code.co_filename.startswith(_TORCH + "autograd"):
+            frame, _ = _users_frame(top)
+            if frame is not None:
+                return frame.f_code.co_filename, frame.f_lineno
+    return None
 
 
 def settled_topics(model: object) -> set[Hashable]:

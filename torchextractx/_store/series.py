@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 
 from torch import Tensor
 
 from torchextractx._terms.aggregate import Aggregate, condense
-from torchextractx._terms.devices import stack
+from torchextractx._terms.devices import Streams, stack
 from torchextractx._terms.term import Entry, Term, owner_key
 
 # A series is folded once it has about this many loose terms for each recording module.
@@ -26,6 +27,10 @@ class Series:
     def __init__(self) -> None:
         self.fold_at = FOLD_AT
         self.terms: list[Term] = []
+
+    @functools.cached_property
+    def streams(self) -> Streams:
+        return Streams()
 
     def entries(self) -> list[Entry]:
         with _folding:
@@ -50,7 +55,7 @@ class Series:
             owners = len({owner_key(term.owner) for term in loose})
             if not loose or 2 * len(loose) < FOLD_AT * owners:
                 self.fold_at = FOLD_AT * max(owners, 1)
-            elif any(term.value.requires_grad for term in loose):
+            elif self.streams.are_mixed or any(term.value.requires_grad for term in loose):
                 # Never fold terms with gradients: their autograd graphs hold the memory, so
                 # nothing would be saved.
                 self.fold_at = 2 * len(loose)

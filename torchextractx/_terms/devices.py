@@ -16,7 +16,8 @@ def moved(value: Tensor, device: torch.device) -> Tensor:
         return value
     if value.dtype == torch.float64:
         value = value.to(widest_float(device))
-    return value.to(device, non_blocking=device.type != "cpu")
+    # MPS would read from the source later, by when a temporary has been freed.
+    return value.to(device, non_blocking=device.type not in ("cpu", "mps"))
 
 
 def common_device(values: list[Tensor]) -> torch.device:
@@ -34,3 +35,22 @@ def on_one_device(values: list[Tensor]) -> list[Tensor]:
 
 def stack(values: list[Tensor]) -> Tensor:
     return torch.stack(on_one_device(values))
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+class Streams:
+    """The CUDA streams on which some tensors were made. The user orders those streams before
+    reading, but not before we fold, so tensors from several streams are never folded."""
+
+    are_mixed = False
+
+    def __init__(self) -> None:
+        self.first: dict[torch.device, object] = {}
+
+    def note(self, device: torch.device) -> None:
+        stream = torch.cuda.current_stream(device)
+        self.are_mixed |= self.first.setdefault(device, stream) != stream

@@ -52,22 +52,25 @@ def default_float() -> torch.dtype:
 
 
 def as_tensor(value: Value) -> Tensor:
-    """A plain tensor for any checked value. A DTensor gives its global value."""
+    """A plain tensor for any checked value. A DTensor gives its global value.
+
+    Numbers and arrays go to the CPU, whatever the default device: not all have float64.
+    """
     if isinstance(value, Tensor):
         return value.full_tensor() if is_dtensor(value) else value  # type: ignore[attr-defined]
     if isinstance(value, bool):
-        return torch.full((), value)
+        return torch.full((), value, device="cpu")
     if not isinstance(value, NUMBERS) and hasattr(value, "dtype"):
-        return torch.as_tensor(cast(Any, value).copy())
+        return torch.as_tensor(cast(Any, value).copy(), device="cpu")
     number = cast(float, value) if isinstance(value, NUMBERS) else float(value)
     whole = isinstance(number, (int, torch.SymInt))
     if whole and holds(abs(number) >= 2**63, guard=False):
         whole, number = False, float(number)
     dtype = torch.int64 if whole else _dtype_that_keeps(number)
     if not is_dynamo_compiling() and type(number) in (int, float):
-        return torch.full((), number, dtype=dtype)
+        return torch.full((), number, dtype=dtype, device="cpu")
     # Dynamo keeps a changing number symbolic through arithmetic, but not through a constructor.
-    return torch.zeros((), dtype=dtype) + number
+    return torch.zeros((), dtype=dtype, device="cpu") + number
 
 
 def _dtype_that_keeps(number: float) -> torch.dtype:

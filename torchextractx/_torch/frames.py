@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -14,7 +15,7 @@ from torchextractx._torch.version import TORCH_VERSION, find_in_torch
 
 F = TypeVar("F", bound=Callable[..., Any])
 is_dynamo_compiling: Callable[[], bool] = find_in_torch(
-    "compiler.is_dynamo_compiling", find_in_torch("_utils.is_compiling", None)
+    "compiler.is_dynamo_compiling", getattr(torch._utils, "is_compiling", None), since=(2, 3)
 )
 
 
@@ -61,10 +62,19 @@ def outputs_may_be_overwritten(value: Tensor) -> bool:
 
 
 def is_called_from(module: str, function: str | None = None) -> bool:
-    return any(
-        frame.f_globals.get("__name__") == module and function in (None, frame.f_code.co_name)
-        for frame in callers()
-    )
+    """A function is known by its code, so that it may be an alias or be defined elsewhere."""
+    if function is None:
+        return any(frame.f_globals.get("__name__") == module for frame in callers())
+    if module not in sys.modules:
+        return False
+    found = getattr(sys.modules[module], function, None)
+    if found is None:
+        raise RuntimeError(
+            f"torchextractx needs {module}.{function}, which torch {torch.__version__} lacks. "
+            "Upgrade torchextractx, or use a torch that it has been tested on."
+        )
+    code = inspect.unwrap(found).__code__
+    return any(frame.f_code is code for frame in callers())
 
 
 def in_function_hidden_from_dynamo() -> bool:
@@ -75,7 +85,9 @@ def in_function_hidden_from_dynamo() -> bool:
 
 def is_saving_guards() -> bool:
     """Whether Dynamo is pickling the objects that a compiled function's guards look at."""
-    return is_called_from("torch._dynamo.guards", "pickle_guards_state")
+    return TORCH_VERSION >= (2, 11) and is_called_from(
+        "torch._dynamo.guards", "pickle_guards_state"
+    )
 
 
 def holds(condition: bool, *, guard: bool = True) -> bool:

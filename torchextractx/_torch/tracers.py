@@ -18,7 +18,7 @@ FX_STATE: dict[str, Any] = vars(fx._symbolic_trace)
 FX_RUNNING = "CURRENT_PATCHER" if "CURRENT_PATCHER" in FX_STATE else "_is_fx_tracing_flag"
 if FX_RUNNING not in FX_STATE:
     FX_STATE = {FX_RUNNING: True}  # slower, since each call then searches the stack, but right
-_is_exporting = find_in_torch("compiler.is_exporting", lambda: False)
+_is_exporting = find_in_torch("compiler.is_exporting", lambda: False, since=(2, 7))
 dispatch_modes = torch._C._len_torch_dispatch_stack
 jit_tracing = torch._C._is_tracing
 transforms_active = torch._C._are_functorch_transforms_active
