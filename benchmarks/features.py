@@ -117,6 +117,52 @@ def taps(options):
     yield row("second of six layers, distilgpt2", times, "whole forward")
 
 
+def entropy(weights):
+    return -(weights * weights.log()).sum(-1).mean()
+
+
+class Attention(nn.Module):
+    """With `records`, it has been edited to record a loss on its attention weights."""
+
+    def __init__(self, width, records):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.records = records
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        weights = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1)
+        if self.records:
+            tx.add_loss(self, "entropy", entropy(weights))
+        return self.out(x + weights @ v).tanh()
+
+
+def call_taps(options):
+    """A loss on the softmax of six attention blocks of width 128, on four sequences of 128."""
+    x = torch.randn(4, 128, 128, device=options.device, requires_grad=True)
+
+    def step(model):
+        model.zero_grad()
+        with tx.ExtraContext(model) as ctx:
+            (model(x).square().mean() + ctx.total_loss()).backward()
+
+    for mode in options.modes:
+        torch.compiler.reset()
+        models = {}
+        for name in ("edited", "tapped"):
+            torch.manual_seed(0)
+            model = nn.Sequential(*[Attention(128, name == "edited") for _ in range(6)])
+            if name == "tapped":
+                losses = {"entropy": lambda module, args, weights: entropy(weights)}
+                tx.tap(model, Attention, calls="softmax", losses=losses)
+            for part in {"eager": [], "whole": [model]}.get(mode, model):
+                part.compile(fullgraph=True)
+            models[name] = model.to(options.device)
+        steps = {n: warmed(functools.partial(step, m), options.device) for n, m in models.items()}
+        torch.testing.assert_close(*[[p.grad for p in m.parameters()] for m in models.values()])
+        yield row(f"call tap, {mode}", interleave(steps, options.seconds), "edited")
+
+
 class Penalised(nn.Linear):
     def forward(self, x):
         y = super().forward(x).tanh()

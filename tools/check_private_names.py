@@ -20,7 +20,8 @@ from torch import nn
 PACKAGE = Path(__file__).parents[1] / "torchextractx"
 FRAMEWORKS = {"accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "transformers"}
 # The standard library documents these, in spite of their underscores.
-STANDARD_LIBRARY = {"_asdict", "_field_defaults", "_fields", "_getframe", "_make", "_replace"}
+STANDARD_LIBRARY = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
+STANDARD_LIBRARY |= {"_current_frames", "_getframe"}
 # Torch does not document these, though they look public.
 UNDOCUMENTED = {
     "BackwardCFunction",

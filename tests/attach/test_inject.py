@@ -1,10 +1,12 @@
+import dataclasses
+
 import pytest
 import torch
 from torch import nn
 
 import torchextractx as tx
 from tests.helpers.attach import check_injected_step
-from tests.models import Layer, Script, Stack, batch, close, with_twin
+from tests.models import Layer, Script, Stack, batch, close, gradients, with_twin
 
 
 @pytest.mark.parametrize("backward_inside", [True, False])
@@ -108,3 +110,19 @@ def test_bad_input():
     silent = Script(lambda self, x: tx.add_loss(self, "z", x.sum()))
     with tx.inject_losses(silent), pytest.raises(RuntimeError, match=r"\['z'\] cannot be injected"):
         silent(batch(requires_grad=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    label: str
+    parts: dict
+
+
+def test_the_output_may_be_a_plain_dataclass():
+    model, twin = with_twin(Script(lambda m, x: Result("y", {"y": m.inner(x)}), inner=Layer()))
+    x = batch()
+    with tx.inject_losses(model), tx.ExtraContext(model):
+        model(x).parts["y"].sum().backward()
+    y, aux, _ = twin.inner.terms(x)
+    (y.sum() + aux).backward()
+    close(gradients(model), gradients(twin))

@@ -140,3 +140,26 @@ def test_a_device_hook_and_mixed_precision_together(accelerator, position):
         check_against_hooks(model, twin, [""])
         for net in (model, twin):
             accelerator.unwrap_model(net, keep_fp32_wrapper=False)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda module, args, y: module.weight.norm(),
+        lambda module, args, y: (args[0] @ module.weight.T).sum(),
+        lambda module, args, y: module.weight.norm().item(),
+    ],
+)
+def test_an_offloaded_weight_is_refused_and_the_advice_works(read):
+    def aligned(module, args, y):
+        with accelerate.utils.align_module_device(module):
+            return read(module, args, y)
+
+    (model, twin), x = with_twin(torch.nn.Sequential(torch.nn.Linear(6, 2))), batch()
+    accelerate.cpu_offload(model, torch.device("cpu"))
+    refusal = pytest.raises(RuntimeError, match=r"offloaded.*align_module_device")
+    with refusal, tx.tap(model, "0", metrics={"m": read}), tx.ExtraContext(model):
+        model(x)
+    with tx.tap(model, "0", metrics={"m": aligned}), tx.ExtraContext(model) as ctx:
+        model(x)
+        close(ctx.get_metrics()["m"], torch.as_tensor(read(twin[0], (x,), None)))

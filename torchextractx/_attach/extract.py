@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from torchextractx._attach.outputs import first_tensor
 from torchextractx._attach.select import Where, select
 from torchextractx._attach.site import site_for
 from torchextractx._attach.upkeep import Undo, needs_slow_path, take_slow_path
@@ -39,6 +38,7 @@ from torchextractx._torch.modules import (
 )
 from torchextractx._torch.outbox import StopForward
 from torchextractx._torch.tracers import is_exporting
+from torchextractx._torch.trees import first_tensor
 
 
 def extract(model: Model, where: Where) -> nn.Module:

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from types import FrameType
 from typing import Any, TypeAlias
 
@@ -67,3 +67,8 @@ def warn_once(model: object, topic: Hashable, message: str, line: SourceLine = N
     if topic not in topics:
         topics.add(topic)
         warn(message, line)
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    """The first few of `names`, quoted, for a message."""
+    return ", ".join(map(repr, names[:most])) + " and more" * (len(names) > most)

@@ -72,6 +72,10 @@ def cannot_carry(call: str, obstacle: str) -> str:
     elif obstacle == "register_hook":
         obstacle = "a gradient hook that is set in compiled code"
         repair = "Use torchextractx.watch or add_stats to see that gradient."
+    elif any([word in obstacle for word in ("cond", "scan", "while_loop", ".map")]):
+        repair = (
+            "Call torchextractx.with_extras(module) in there, and return the terms that it gives."
+        )
     else:
         repair = "Return the value from it and make the call outside."
     return f"{call} cannot reach its ExtraContext from inside {obstacle}. {repair}"

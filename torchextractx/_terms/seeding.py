@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchextractx._torch.autograd import refuse_compiled_autograd
 from torchextractx._torch.frames import is_dynamo_compiling
-from torchextractx._torch.trees import pytree
+from torchextractx._torch.trees import floating_tensors, with_tensors_replaced
 
 T = TypeVar("T")
 Seeds = Callable[[], Sequence[Tensor]]
@@ -22,17 +22,12 @@ def seed_from(output: T, targets: Sequence[Tensor], seeds: Seeds, subject: str) 
     None if `output` holds no floating-point tensor that could carry them. `subject` begins the
     message if backward has to be refused.
     """
-    leaves, spec = pytree.tree_flatten(output)
-    floats = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.is_floating_point()]
-    carriers = [index for index in floats if leaves[index].requires_grad] or floats
+    floats = list({id(tensor): tensor for tensor in floating_tensors(output)}.values())
+    carriers = [tensor for tensor in floats if tensor.requires_grad] or floats
     if not carriers:
         return None
-    seeded = _Seed.apply(
-        seeds, subject, len(targets), *targets, *[leaves[index] for index in carriers]
-    )
-    for index, tensor in zip(carriers, seeded, strict=True):
-        leaves[index] = tensor
-    return pytree.tree_unflatten(leaves, spec)
+    seeded = _Seed.apply(seeds, subject, len(targets), *targets, *carriers)
+    return with_tensors_replaced(output, carriers, list(seeded))
 
 
 class _Seed(torch.autograd.Function):

@@ -84,7 +84,7 @@ def _dtype_that_keeps(number: float) -> torch.dtype:
 def snapshot(kind: str, value: Tensor, copy: Callable[[Tensor], Tensor] = Tensor.clone) -> Tensor:
     """A copy of `value` as it is now, with the gradient and the precision that its kind keeps."""
     if kind == "metric":
-        value = value.detach() if value.requires_grad else value
+        value = value.detach()  # under a transform, `requires_grad` may be false all the same
     elif not is_grad_enabled() and value.requires_grad and not value.is_leaf:
         with torch.enable_grad():  # computed with a graph, only recorded without
             return snapshot(kind, value, copy)

@@ -73,6 +73,13 @@ def transforms_of(value: Tensor, above: int) -> list[str]:
     return found
 
 
+def outside_functionalize(value: Tensor, above: int) -> Tensor:
+    """A new tensor without the wrappers of `functionalize`, which hide its gradient for good."""
+    while _functorch.maybe_get_level(value) > above and _functorch.is_functionaltensor(value):
+        value = _functorch.get_unwrapped(value)
+    return value
+
+
 def is_fake(value: Tensor) -> bool:
     return isinstance(value, torch._subclasses.FakeTensor)
 
