@@ -41,10 +41,16 @@ bench: .venv/with-demo
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # Empty files in .venv say what it holds. Only one torch can be installed, so only one has a file.
+# Until a torch has been installed, each try takes the interpreter anew.
 .venv/torch-$(TORCH):
+ifeq ($(wildcard .venv/torch-*),)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || { echo \
+		"This needs Python 3.10 or later, which $(PYTHON) is not. Try: make PYTHON=python3.11"; exit 1; }
+	rm -f $(BIN)/python*
 	$(PYTHON) -m venv .venv
-	rm -f .venv/torch-*
+endif
 	$(INSTALL)
+	rm -f .venv/torch-*
 	touch $@
 
 .venv/with-demo .venv/with-dev .venv/with-stacks: .venv/with-%: pyproject.toml .venv/torch-$(TORCH)

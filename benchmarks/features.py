@@ -117,6 +117,13 @@ def taps(options):
     yield row("second of six layers, distilgpt2", times, "whole forward")
 
 
+def tapping(options):
+    """Putting a tap on every layer, and taking it off."""
+    models = {f"{n}": nn.Sequential(*[nn.Tanh() for _ in range(n)]) for n in (400, 4000)}
+    calls = {n: lambda m=m: tx.tap(m, nn.Tanh, outputs="h").remove() for n, m in models.items()}
+    yield row("tapping and removing", interleave(calls, options.seconds), "400")
+
+
 def entropy(weights):
     return -(weights * weights.log()).sum(-1).mean()
 

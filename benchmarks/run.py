@@ -30,6 +30,7 @@ FIGURES = {
     "no-context": features.no_context,
     "pipelining": features.pipelining,
     "taps": features.taps,
+    "tapping": features.tapping,
     "call-taps": features.call_taps,
     "checkpoints": features.checkpoints,
     "checkpoint-terms": features.terms_in_a_checkpoint,

@@ -12,7 +12,9 @@ The first MLP's output grows too, in both runs. That does no harm, since a norm 
 import argparse
 import statistics
 import time
+from collections.abc import Mapping
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -52,8 +54,8 @@ class Block(nn.Module):
         future = torch.ones(CONTEXT, CONTEXT, dtype=torch.bool, device=x.device).triu(1)
         weights = self.scores(query, key).masked_fill(future, -torch.inf).softmax(-1)
         x = x + self.project((weights @ value).transpose(1, 2).flatten(-2))
-        update: Tensor = self.mlp(x)
-        return x + update
+        output: Tensor = x + self.mlp(x)
+        return output
 
 
 class LanguageModel(nn.Module):
@@ -69,7 +71,7 @@ class LanguageModel(nn.Module):
         return logits
 
 
-def train(normalize: bool, steps: int, compiled: bool) -> dict:
+def train(normalize: bool, steps: int, compiled: bool) -> dict[int, Any]:
     """Return the statistics of every tenth step."""
     torch.manual_seed(0)
     text = torch.tensor(list("\n".join(topics.values()).encode()))
@@ -100,7 +102,7 @@ def train(normalize: bool, steps: int, compiled: bool) -> dict:
     return history
 
 
-def largest_scores(stats) -> str:
+def largest_scores(stats: Mapping[str, Any]) -> str:
     return max((key for key in stats if key.endswith("scores/output")), key=lambda k: stats[k].rms)
 
 

@@ -147,3 +147,36 @@ def test_per_token_needs_labels():
     trainer = trainer_for("DPO", with_lora(mixtral()), with_mixin(trl.DPOTrainer), per_token=True)
     with pytest.raises(ValueError, match=r"per_token=True.*DPOTrainer have none"):
         trainer.train()
+
+
+def test_online_dpo_does_not_divide_for_accumulation_and_neither_do_we(monkeypatch):
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    online = pytest.importorskip("trl.experimental.online_dpo")
+
+    def train(model, cls, add=None, **keywords):
+        options = {**SGD, "gradient_checkpointing": False, "max_new_tokens": 3, "max_length": 32}
+        trainer = cls(
+            model,
+            ref_model=mixtral(),
+            reward_funcs=lambda completions, **columns: [float(len(c)) for c in completions],
+            args=online.OnlineDPOConfig(**options),
+            train_dataset=datasets.Dataset.from_list(ROWS["GRPO"]),
+            processing_class=tokenizer(),
+            **keywords,
+        )
+        if add is not None:
+            backward = trainer.accelerator.backward
+            trainer.accelerator.backward = lambda loss, **more: backward(loss + add(), **more)
+        trainer.train()
+        return trained(model)
+
+    def weighted():
+        total = sum(term for term in terms if term.requires_grad)
+        terms.clear()
+        return WEIGHT * total
+
+    model, twin = mixtral(), mixtral()
+    terms = hook_routers(twin)
+    tap_routers(model)
+    found = train(model, with_mixin(online.OnlineDPOTrainer), loss_weights={"z": WEIGHT})
+    close(found, train(twin, online.OnlineDPOTrainer, weighted))

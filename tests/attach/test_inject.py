@@ -126,3 +126,43 @@ def test_the_output_may_be_a_plain_dataclass():
     y, aux, _ = twin.inner.terms(x)
     (y.sum() + aux).backward()
     close(gradients(model), gradients(twin))
+
+
+def penalised(run, x):
+    y, aux = run(x)
+    (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+    (y.sum() + slope.square().sum() + aux).backward()
+    return slope
+
+
+@pytest.mark.parametrize("first", [lambda x: x, torch.sin], ids=["a leaf", "an activation"])
+def test_a_gradient_penalty_is_that_of_the_output_alone(first):
+    (model, twin), x = with_twin(Layer()), batch(requires_grad=True)
+    with tx.inject_losses(model), tx.ExtraContext(model):
+        slope = penalised(lambda x: (model(x), 0), first(x))
+    close(slope, penalised(lambda x: twin.terms(x)[:2], first(x)))
+    close(gradients(model), gradients(twin))
+
+
+def test_a_pass_for_an_input_alone_gets_no_injected_gradient_and_says_so():
+    model, x = Layer(), batch(requires_grad=True)
+    told = pytest.warns(UserWarning, match="only to get the gradient of an input")
+    with told, tx.inject_losses(model), tx.ExtraContext(model):
+        (saliency,) = torch.autograd.grad(model(x).sum(), x)
+    close(saliency, torch.autograd.grad(model.terms(x)[0].sum(), x)[0])
+
+
+@pytest.mark.parametrize("way", ["parameters", "inputs=", "leaves", "fast weights"])
+def test_a_pass_that_asks_for_weights_gets_it(way):
+    model, x = Layer(), batch()
+    y, aux, _ = model.terms(x)
+    expected = torch.autograd.grad(y.sum() + aux, list(model.parameters()))
+    swap = {"leaves": lambda p: p.detach().requires_grad_(), "fast weights": torch.clone}
+    weights = {name: swap.get(way, lambda p: p)(p) for name, p in model.named_parameters()}
+    with tx.inject_losses(model), tx.ExtraContext(model):
+        loss = torch.func.functional_call(model, weights, x).sum()
+        if way == "inputs=":
+            loss.backward(inputs=list(weights.values()))
+            close(gradients(model), expected)
+        else:
+            close(torch.autograd.grad(loss, list(weights.values()), create_graph=True), expected)

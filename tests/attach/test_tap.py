@@ -93,7 +93,7 @@ def test_a_fused_transformer_layer_does_not_skip_the_tap():
         ("inner", {"losses": {"e": energy}}, ValueError, "no module that matches 'inner'"),
         ("list", {"losses": {"e": energy}}, ValueError, "container"),
         (nn.Conv2d, {"losses": {"e": energy}}, ValueError, "Conv2d"),
-        (3, {"losses": {"e": energy}}, TypeError, "pattern, a class or a predicate"),
+        (3, {"losses": {"e": energy}}, TypeError, "a module or a predicate"),
         ("0", {}, ValueError, "nothing to record"),
         ("0", {"losses": energy}, TypeError, "mapping"),
         ("0", {"metrics": {"e": 1}}, TypeError, "'e'"),

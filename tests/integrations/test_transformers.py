@@ -692,3 +692,42 @@ def test_grad_stats_under_a_name_of_its_own():
     finally:
         backward.CTX.remove_hooks()
     assert {"pull", "grad_norm"} <= set(trainer.state.log_history[0])
+
+
+@pytest.mark.parametrize("key", ["eval_loss/aux", "loss/aux"])
+def test_the_best_model_has_the_lowest_recorded_loss(key):
+    options = {"eval_dataset": DATA, "eval_strategy": "steps", "eval_steps": 1}
+    options |= {"save_strategy": "steps", "save_steps": 1, "load_best_model_at_end": True}
+    with pytest.warns(UserWarning, match="greater_is_better=False"):
+        trainer = trainer_for(Model(), metric_for_best_model=key, **options)
+    trainer.train()
+    seen = [entry["eval_loss/aux"] for entry in entries(trainer, "eval_loss/aux").values()]
+    assert trainer.state.best_metric == min(seen) < max(seen)
+
+
+@pytest.mark.parametrize(
+    ("key", "weights"), [("eval_size", WEIGHTS), ("eval_loss/aux", {"aux": -1.0})]
+)
+def test_a_metric_or_a_bonus_is_still_maximised(key, weights):
+    assert trainer_for(Model(), weights, metric_for_best_model=key).args.greater_is_better
+
+
+def test_a_trainer_that_does_not_divide_for_accumulation_is_noticed():
+    class Summing(transformers.Trainer):
+        def training_step(self, model, inputs, *args):
+            loss = model(**inputs)["loss"]
+            self.accelerator.backward(loss)
+            return loss.detach() / self.args.gradient_accumulation_steps
+
+    class Ours(ExtraContextTrainerMixin, Summing):
+        pass
+
+    model = Model()
+    twin = copy.deepcopy(model)
+    with pytest.warns(UserWarning, match="not divided for gradient accumulation"):
+        trainer_for(model, {"aux": 0.5}, Ours, max_steps=1).train()
+    for share, rows in zip((1 / 3, 1, 1), WINDOWS[0], strict=True):
+        loss, aux, _ = twin.terms(rows)
+        (loss + share * 0.5 * aux).backward()
+    torch.optim.SGD(twin.parameters(), RATE).step()
+    check_parameters(model, twin)

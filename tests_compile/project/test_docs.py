@@ -26,7 +26,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
         pytest.importorskip(framework)
     monkeypatch.chdir(tmp_path)
     Path("page.py").write_text(code)
-    runpy.run_path("page.py", run_name="page")
+    runpy.run_path("page.py", run_name=re.sub(r"\W", "_", f"page_{page.stem}"))
 
 
 @each_page

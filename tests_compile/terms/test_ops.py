@@ -70,11 +70,12 @@ def test_dynamo_carries_the_ops_and_the_backend_gets_copies():
 %2 = mean(%1)
 %3 = torchextractx.add_loss.default(%2, 'z', None)
 %4 = amax(%0)
-%5 = torchextractx.add_metric.default(%4, 'top', 'max', None)
-%6 = cos(%0)
-%7 = torchextractx.add_output.default(%6, 'h', None)
-%8 = sin(%0)
-%9 = output((%8, %3, %5, %7))""",
+%5 = detach(%4)
+%6 = torchextractx.add_metric.default(%5, 'top', 'max', None)
+%7 = cos(%0)
+%8 = torchextractx.add_output.default(%7, 'h', None)
+%9 = sin(%0)
+%10 = output((%9, %3, %6, %8))""",
     )
     pytest.importorskip("expecttest").assert_expected_inline(
         backend,
@@ -84,11 +85,12 @@ def test_dynamo_carries_the_ops_and_the_backend_gets_copies():
 %2 = aten.mean.default(%1)
 %3 = aten.clone.default(%2)
 %4 = aten.amax.default(%0)
-%5 = aten.clone.default(%4)
-%6 = aten.cos.default(%0)
-%7 = aten.clone.default(%6)
-%8 = aten.sin.default(%0)
-%9 = output((%8, %3, %5, %7))""",
+%5 = aten.detach.default(%4)
+%6 = aten.clone.default(%5)
+%7 = aten.cos.default(%0)
+%8 = aten.clone.default(%7)
+%9 = aten.sin.default(%0)
+%10 = output((%9, %3, %6, %8))""",
     )
 
 

@@ -18,7 +18,6 @@ from torchextractx._attach.select import Where, select
 from torchextractx._attach.site import site_for
 from torchextractx._attach.upkeep import Undo, needs_slow_path, take_slow_path
 from torchextractx._attach.wrapper import ModelWrapper, wrapper_class
-from torchextractx._distributed.wrappers import any_sharded
 from torchextractx._modes import compiled
 from torchextractx._modes.select import mode
 from torchextractx._modes.support import internals
@@ -28,6 +27,7 @@ from torchextractx._recompute.slots import placeholder
 from torchextractx._store.origin import current_origin
 from torchextractx._terms.ops import mark
 from torchextractx._torch.checkpoints import in_invisible_checkpoint
+from torchextractx._torch.distributed import any_sharded
 from torchextractx._torch.frames import inline_only, is_dynamo_compiling
 from torchextractx._torch.modules import (
     HOOKS,
@@ -142,17 +142,20 @@ def _run_traced(
         if features[index] is None:
             feature = _copy_of(module, output)
             compiled.now_in_graph(home, "extract", features.__setitem__, index, feature)
-        # No exception can leave a checkpoint in a graph. The rest is then left as dead code.
-        done = all([feature is not None for feature in features])
-        if done and not (dynamo.in_subgraph(home) or is_exporting()):
-            raise StopForward
+        if all([feature is not None for feature in features]) and not is_exporting():
+            if not dynamo.in_subgraph(home):
+                raise StopForward
+            # No exception can leave a checkpoint. The rest then records nothing, and is dead code.
+            dynamo.set_past_stop(True)
 
+    was_past_stop = dynamo.is_past_stop()
     for module in modules:
         dynamo.with_side_effects(prepend_hook_traced, module, keep)
     try:  # noqa: SIM105 (Dynamo cannot trace `suppress` here)
         model(*args, **kwargs)
     except StopForward:
         pass
+    dynamo.set_past_stop(was_past_stop)
     dynamo.undo_writes(modules, HOOKS)
 
 
@@ -172,7 +175,7 @@ class _Call:
         self, everything: list[nn.Module], modules: list[nn.Module], features: list[Tensor | None]
     ) -> None:
         self.indices = {id(module): index for index, module in enumerate(modules)}
-        self.features, self.sharded = features, any_sharded(map(type, everything))
+        self.features, self.sharded = features, any_sharded({*map(type, everything)})
         # FSDP must end each call that it began, and torch runs no cleanup hook for our exception.
         self.must_finish = self.sharded or any(map(has_cleanup_hook, everything))
         self.origin = current_origin()

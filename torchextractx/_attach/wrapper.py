@@ -6,7 +6,7 @@ from typing import Any, SupportsIndex, TypeVar
 
 from torch import nn
 
-from torchextractx._python.model_classes import subclass_for
+from torchextractx._python.model_classes import class_of, subclass_for
 from torchextractx._python.signature import like_forward_of, name_parameters_for_fx
 from torchextractx._torch.modules import unwrapped
 
@@ -30,7 +30,7 @@ class ModelWrapper(nn.Module):
 
 def wrapper_class(base: type[W], model: nn.Module) -> type[W]:
     """A subclass of `base` whose `forward` has the signature of `model`'s."""
-    return subclass_for(base, type(unwrapped(model)))
+    return subclass_for(base, class_of(unwrapped(model)))
 
 
 def blank_wrapper(base: type[W], model: nn.Module) -> W:

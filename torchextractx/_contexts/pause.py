@@ -3,10 +3,14 @@
 A paused module holds another object in place of its context. So a call that is not paused pays
 nothing for the feature, Dynamo's guard on the context's class tells the two states apart, and a
 checkpoint restores the pause along with the context.
+
+Threads and generators can end their pauses in any order. One that ends early hands its modules to
+a later pause that also covers them.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 
 from torch import nn
@@ -15,12 +19,17 @@ from torchextractx._modes.select import mode
 from torchextractx._store.binding import ATTRIBUTE
 from torchextractx._store.block import Block
 from torchextractx._store.collector import Collector
-from torchextractx._terms.ignore import EVERYTHING
-from torchextractx._torch.frames import inline_only
+from torchextractx._terms.ignore import EVERYTHING, Patterns
+from torchextractx._torch.frames import inline_only, is_dynamo_compiling
 from torchextractx._torch.modules import is_compiled_wrapper, unwrapped
+
+_lock = threading.Lock()
 
 
 class Pause:
+    before: list[tuple[nn.Module, Block]]  # the contexts that it must put back
+    ignore: Patterns  # the same for the context's `ignore`
+
     def __init__(
         self, context: Block, roots: list[nn.Module], paused_view: Callable[[Block], Block]
     ) -> None:
@@ -28,6 +37,34 @@ class Pause:
 
     @inline_only
     def __enter__(self) -> None:
+        if is_dynamo_compiling():
+            return self._begin()
+        with _lock:
+            collector = self.context._collector
+            if self in collector.pauses:
+                raise ValueError("This pause is already open. Call ctx.paused() for each `with`.")
+            self._begin()
+            collector.pauses = [*collector.pauses, self]
+
+    @inline_only
+    def __exit__(self, *exc_info: object) -> None:
+        if is_dynamo_compiling():
+            return self._end(not self.roots)
+        with _lock:
+            pauses = self.context._collector.pauses
+            later = pauses[pauses.index(self) + 1 :] if self in pauses else []
+            self.context._collector.pauses = [pause for pause in pauses if pause is not self]
+            for heir in later:
+                theirs = set(map(id, heir.modules))
+                heir.before += [pair for pair in self.before if id(pair[0]) in theirs]
+                self.before = [pair for pair in self.before if id(pair[0]) not in theirs]
+            whole = [heir for heir in later if not (heir.roots or self.roots)]
+            if whole:
+                whole[0].ignore = self.ignore
+            self._end(not (self.roots or whole))
+
+    @inline_only
+    def _begin(self) -> None:
         context, collector = self.context, self.context._collector
         for root in self.roots:
             held = _context_on(unwrapped(root))
@@ -37,9 +74,9 @@ class Pause:
                     "model, or the context has not been entered."
                 )
             mode().note_lookup(held, unwrapped(root))  # it may be paused already
-        modules = [m for root in self.roots or [collector.root] for m in root.modules()]
+        self.modules = [m for root in self.roots or [collector.root] for m in root.modules()]
         # A compiled wrapper passes attribute writes on to the module inside it.
-        found = [(m, _context_on(m)) for m in modules if not is_compiled_wrapper(m)]
+        found = [(m, _context_on(m)) for m in self.modules if not is_compiled_wrapper(m)]
         self.before = [(m, old) for m, old in found if isinstance(old, Block) and not old._paused]
         self.ignore = context._ignore
         # If this is inside a checkpoint, its recomputation must start as things are now.
@@ -52,10 +89,10 @@ class Pause:
             mode().now_in_graph(collector, "paused()", setattr, context, "_ignore", EVERYTHING)
 
     @inline_only
-    def __exit__(self, *exc_info: object) -> None:
+    def _end(self, records_again: bool) -> None:
         context, collector = self.context, self.context._collector
         mode().rebind(collector, [(module, old) for module, old in self.before if old.active])
-        if not self.roots:
+        if records_again:
             mode().now_in_graph(collector, "paused()", setattr, context, "_ignore", self.ignore)
 
 
@@ -64,4 +101,4 @@ def _context_on(module: nn.Module) -> object:
 
 
 def _note_pause(collector: Collector) -> None:
-    collector.was_paused = True
+    collector.ledger.was_paused = True

@@ -39,7 +39,7 @@ def reduced(
 
 def _reduced_plainly(collector: Collector, kind: str, default_op: str) -> Reduced | None:
     """None unless the terms of each name are alike, and only need to be summed or averaged."""
-    if collector.unsettled or collector.pops:
+    if collector.unsettled or collector.ledger.pops:
         return None
     results, named = {}, {}
     for name, series in list(collector.series[kind].items()):

@@ -7,10 +7,17 @@ import weakref
 from typing import Any, TypeVar, cast
 
 from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 T = TypeVar("T")
 
 _by_name: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+
+
+def class_of(module: nn.Module) -> type[nn.Module]:
+    """Without the subclass that a parametrization adds, which holds the module and has no name
+    to be pickled by."""
+    return cast(Any, type_before_parametrizations(module))
 
 
 def subclass_for(base: type[T], model_class: type[nn.Module]) -> type[T]:

@@ -14,8 +14,16 @@ from torchextractx._terms.term import Entry, Term, owner_key
 
 # A series is folded once it has about this many loose terms for each recording module.
 FOLD_AT = 64
+# Or fewer, if those of one module would take more than this.
+FOLD_AT_BYTES = 2**18
 
 _folding = threading.RLock()  # appending needs no lock
+
+
+def patience_for(term: Term) -> int:
+    """How many terms of this size a module may have before they are folded."""
+    size = term.value.numel() * term.value.element_size()
+    return FOLD_AT if size * FOLD_AT <= FOLD_AT_BYTES else max(1, FOLD_AT_BYTES // size)
 
 
 class Series:
@@ -53,8 +61,10 @@ class Series:
         with _folding:
             loose = self.terms[:]
             owners = len({owner_key(term.owner) for term in loose})
-            if not loose or 2 * len(loose) < FOLD_AT * owners:
-                self.fold_at = FOLD_AT * max(owners, 1)
+            patience = min(map(patience_for, loose), default=FOLD_AT)
+            has_repeats = bool(self.folded) or len(loose) > owners  # or folding saves nothing
+            if not (loose and has_repeats) or 2 * len(loose) < patience * owners:
+                self.fold_at = max(patience, 2) * max(owners, 1)
             elif self.streams.are_mixed or any(term.value.requires_grad for term in loose):
                 # Never fold terms with gradients: their autograd graphs hold the memory, so
                 # nothing would be saved.
@@ -67,3 +77,4 @@ class Series:
                     alike = itertools.groupby(values, lambda v: (v.shape, v.dtype, v.device))
                     self.folded_losses += tuple(stack(list(group)) for _, group in alike)
                 del self.terms[: len(loose)]
+                self.fold_at = patience * owners

@@ -13,7 +13,7 @@ from torchextractx._torch.frames import is_dynamo_compiling
 from torchextractx._torch.trees import floating_tensors, with_tensors_replaced
 
 T = TypeVar("T")
-Seeds = Callable[[], Sequence[Tensor]]
+Seeds = Callable[[], Sequence[Tensor | None]]
 
 
 def seed_from(output: T, targets: Sequence[Tensor], seeds: Seeds, subject: str) -> T | None:

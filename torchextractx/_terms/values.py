@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, float32, is_grad_enabled, strided
 from torch.nn import Module
 
-from torchextractx._torch.distributed import is_dtensor
+from torchextractx._torch.distributed import global_value, is_dtensor
 from torchextractx._torch.frames import holds, is_dynamo_compiling
 
 # A tensor, a number or a NumPy array.
@@ -57,7 +57,7 @@ def as_tensor(value: Value) -> Tensor:
     Numbers and arrays go to the CPU, whatever the default device: not all have float64.
     """
     if isinstance(value, Tensor):
-        return value.full_tensor() if is_dtensor(value) else value  # type: ignore[attr-defined]
+        return global_value(value) if is_dtensor(value) else value
     if isinstance(value, bool):
         return torch.full((), value, device="cpu")
     if not isinstance(value, NUMBERS) and hasattr(value, "dtype"):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -33,10 +34,15 @@ def ddp_will_reduce(ddp: DistributedDataParallel) -> bool:
     return ddp.require_backward_grad_sync
 
 
-def is_sharding_class(cls: type) -> bool:
-    """Whether it is a class that `fully_shard` made, FSDP1's wrapper or DeepSpeed's engine."""
-    names = ("FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine")
-    return any([base.__name__ in names for base in cls.__mro__])
+_SHARDING = ("FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine")
+
+
+def any_sharded(classes: Iterable[type]) -> bool:
+    """Whether one is a class that `fully_shard` made, FSDP1's wrapper or DeepSpeed's engine.
+
+    A cache would keep modules alive: a parametrized one has a class of its own, which holds it.
+    """
+    return any([base.__name__ in _SHARDING for cls in classes for base in cls.__mro__])
 
 
 def is_deepspeed_engine(cls: type) -> bool:
@@ -89,6 +95,40 @@ REPLICA_MARK = "_is_replica"
 
 def is_dtensor(value: object) -> bool:
     return isinstance(value, Tensor) and type(value) is not Tensor and hasattr(value, "device_mesh")
+
+
+def global_value(value: Any) -> Tensor:
+    """A DTensor as a plain tensor, with its gradient. This may be a collective."""
+    whole = value.full_tensor()
+    extremes = [getattr(each, "reduce_op", None) in ("max", "min") for each in value.placements]
+    if not (any(extremes) and value.is_floating_point()):
+        return whole
+    from torch.distributed.tensor import Partial
+
+    # Whether a backend's maximum keeps a NaN depends on the order of the ranks.
+    pairs = zip(value.placements, extremes, strict=True)
+    summed = [Partial() if is_extreme else placement for placement, is_extreme in pairs]
+    own = value.detach().to_local().isnan().to(value.dtype)
+    flags = type(value).from_local(
+        own, value.device_mesh, summed, shape=value.shape, stride=value.stride()
+    )
+    return whole.masked_fill(flags.full_tensor() > 0, math.nan)
+
+
+def accept_dtensor_gradient(result: Tensor) -> None:
+    """Let `result`, a plain tensor, be added to a DTensor. Torch allows that for a scalar, but
+    then hands it a DTensor as its gradient, which the operations behind it cannot take."""
+    if result.grad_fn is not None:
+        result.register_hook(
+            lambda gradient: global_value(gradient) if is_dtensor(gradient) else None
+        )
+
+
+def ranks_along(mesh: Any, axis: str) -> tuple[int, ...]:
+    """The ranks that differ from this one only on that axis of `mesh`. Empty without it."""
+    if mesh is None or axis not in (mesh.mesh_dim_names or ()):
+        return ()
+    return tuple(mesh[axis].mesh.tolist())
 
 
 def mesh_of(value: object) -> tuple[int, ...] | None:

@@ -30,10 +30,10 @@ class Keys:
 class TrainingLog:
     """With `pooled`, every rank must call `entry` and `end_optimizer_step` together."""
 
-    def __init__(self, options: Options, pooled: bool) -> None:
+    def __init__(self, options: Options, pooled: bool, same_batch: tuple[int, ...]) -> None:
         self.on_step, self.pooled = options.on_step, pooled
-        self.window = Window(options.by_module, training=True)
-        self.optimizer_step = Window(training=True)
+        self.window = Window(options.by_module, training=True, same_batch=same_batch)
+        self.optimizer_step = Window(training=True, same_batch=same_batch)
         self.stats = StepStats(options.on_stats, pooled)
         self.keys = Keys()
 
