@@ -28,14 +28,14 @@ test-backward-thread: .venv/with-dev
 		$(addprefix tests_compile/,attach backward recompute) $(ARGS)
 
 test-stacks: .venv/with-deepspeed
-	$(DEEPSPEED_ENV) $(BIN)/python -m pytest tests_stacks $(ARGS)
+	$(DEEPSPEED_ENV) $(BIN)/python -m pytest tests/stacks $(ARGS)
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/python tools/check_private_names.py
+	$(BIN)/python .ci/check_private_names.py
 
 bench: .venv/with-demo
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -114,6 +114,28 @@ def kinds_since_0_4():
     }
 
 
+def kinds_since_0_5():
+    model, x = Stack(1), torch.randn(3, WIDTH)
+    handles = [
+        tx.monitor(model, "*.critic", inputs=True),
+        tx.tap(model, "layers.0", calls="tanh", losses={"e": energy}, op={"e": "mean"}),
+    ]
+    with tx.ExtraContext(model) as ctx:
+        tx.add_stats(model, "bad", torch.tensor([1.0, torch.nan]))
+        (model(x).sum() + ctx.total_loss()).backward()
+        stats = ctx.get_stats()
+    return {
+        "x": x,
+        "model": model,
+        "handles": handles,
+        "stats": stats,
+        "stats as text": str(stats),
+        "first": stats.first_nonfinite(),
+        "by module": tx.with_extras(Stack(1), by_module=True),
+        "public": [tx.add_stats, tx.monitor, tx.plot_stats, tx.taps],
+    }
+
+
 def our_names_in(file):
     """Each `module.name` of the package that loading a file from `torch.save` imports."""
     names = set()

@@ -94,14 +94,14 @@ def test_graph_breaks(compiler):
 
 
 @pytest.mark.parametrize("whole", [True, False])
-def test_an_open_context_gets_every_term_that_was_computed(compiler, whole):
+def test_an_open_context_gets_the_terms_before_the_stop(compiler, whole):
     model, x = Stack(3), batch()
     extractor = tx.extract(model, "layers.1" if whole else "layers.1.mix")
     call = compiler(extractor) if whole else compiler.each(model.layers) or extractor
     y, first, _ = model.layers[0].terms(x)
     with tx.ExtraContext(model) as ctx:
         call(x)
-        close(ctx.total_loss(), first + model.layers[1].terms(y)[1])
+        close(ctx.total_loss(), first + model.layers[1].terms(y)[1] if whole else first)
 
 
 def test_a_feature_comes_after_the_taps_whoever_owns_the_forward(compiler):

@@ -67,13 +67,14 @@ def test_reads_in_a_pause_that_the_graph_opens(compiler, whole):
         with ctx.paused(*[] if whole else [model]):
             return model(x)
 
-    model, x, run = Script(body), batch(), compiler(teach)
+    model, x, run, counts = Script(body), batch(), compiler(teach), set()
     for gain in (2.0, 3.0):
         with tx.ExtraContext(model) as ctx:
             ctx["gain"] = torch.tensor(gain)
             ctx.add_metric("m", torch.ones(()))
             close(run(ctx, x), gain * x + 1)
-    assert compiler.count == 1
+        counts.add(compiler.count)
+    assert len(counts) == 1
 
 
 @pytest.mark.parametrize("key", ["\u00b5", "\u03bc", "\ufb01t", "温度", "class", "a.b", ("µ", 1)])

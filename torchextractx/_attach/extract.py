@@ -141,7 +141,7 @@ def _run_traced(
         index = [other is module for other in modules].index(True)
         if features[index] is None:
             feature = _copy_of(module, output)
-            compiled.now_in_graph(home, "extract", features.__setitem__, index, feature)
+            compiled.change_at_once(home, "extract", features.__setitem__, index, feature)
         if all([feature is not None for feature in features]) and not is_exporting():
             if not dynamo.in_subgraph(home):
                 raise StopForward

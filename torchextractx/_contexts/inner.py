@@ -7,7 +7,7 @@ from torch import nn
 from torchextractx._contexts.extra import ExtraContext
 from torchextractx._contexts.lookup import find_context
 from torchextractx._modes.select import mode
-from torchextractx._store.block import Block
+from torchextractx._store.base_context import BaseContext
 from torchextractx._torch.frames import inline_only
 from torchextractx._torch.modules import unwrapped
 
@@ -31,5 +31,5 @@ class InnerContext(ExtraContext):
         else:
             self._collector.shared = mode().shared_state(self.outer, module)
 
-    def _outermost(self) -> Block | None:
+    def _outermost(self) -> BaseContext | None:
         return None if self.outer is None else self.outer._outermost()

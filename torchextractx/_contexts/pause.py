@@ -16,8 +16,8 @@ from collections.abc import Callable
 from torch import nn
 
 from torchextractx._modes.select import mode
+from torchextractx._store.base_context import BaseContext
 from torchextractx._store.binding import ATTRIBUTE
-from torchextractx._store.block import Block
 from torchextractx._store.collector import Collector
 from torchextractx._terms.ignore import EVERYTHING, Patterns
 from torchextractx._torch.frames import inline_only, is_dynamo_compiling
@@ -27,11 +27,14 @@ _lock = threading.Lock()
 
 
 class Pause:
-    before: list[tuple[nn.Module, Block]]  # the contexts that it must put back
+    before: list[tuple[nn.Module, BaseContext]]  # the contexts that it must put back
     ignore: Patterns  # the same for the context's `ignore`
 
     def __init__(
-        self, context: Block, roots: list[nn.Module], paused_view: Callable[[Block], Block]
+        self,
+        context: BaseContext,
+        roots: list[nn.Module],
+        paused_view: Callable[[BaseContext], BaseContext],
     ) -> None:
         self.context, self.roots, self.paused_view = context, roots, paused_view
 
@@ -68,7 +71,7 @@ class Pause:
         context, collector = self.context, self.context._collector
         for root in self.roots:
             held = _context_on(unwrapped(root))
-            if not isinstance(held, Block):
+            if not isinstance(held, BaseContext):
                 raise ValueError(
                     f"paused() got a {type(root).__name__} that is no part of this context's "
                     "model, or the context has not been entered."
@@ -77,23 +80,25 @@ class Pause:
         self.modules = [m for root in self.roots or [collector.root] for m in root.modules()]
         # A compiled wrapper passes attribute writes on to the module inside it.
         found = [(m, _context_on(m)) for m in self.modules if not is_compiled_wrapper(m)]
-        self.before = [(m, old) for m, old in found if isinstance(old, Block) and not old._paused]
+        self.before = [
+            (m, old) for m, old in found if isinstance(old, BaseContext) and not old._paused
+        ]
         self.ignore = context._ignore
         # If this is inside a checkpoint, its recomputation must start as things are now.
         mode().note_lookup(context, *[module for module, old in self.before if old is context])
-        mode().now_or_after_graph(collector, None, _note_pause)
+        mode().change_collector(collector, None, _note_pause)
         view = self.paused_view(context)
         views = [(m, view if old is context else self.paused_view(old)) for m, old in self.before]
         mode().rebind(collector, views)
         if not self.roots:  # also for code that holds the context itself
-            mode().now_in_graph(collector, "paused()", setattr, context, "_ignore", EVERYTHING)
+            mode().change_at_once(collector, "paused()", setattr, context, "_ignore", EVERYTHING)
 
     @inline_only
     def _end(self, records_again: bool) -> None:
         context, collector = self.context, self.context._collector
         mode().rebind(collector, [(module, old) for module, old in self.before if old.active])
         if records_again:
-            mode().now_in_graph(collector, "paused()", setattr, context, "_ignore", self.ignore)
+            mode().change_at_once(collector, "paused()", setattr, context, "_ignore", self.ignore)
 
 
 def _context_on(module: nn.Module) -> object:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 
 from torchextractx._modes.select import mode
-from torchextractx._store.block import Block
+from torchextractx._store.base_context import BaseContext
 from torchextractx._store.collector import Collector
 from torchextractx._store.paths import WHOLE_MODEL, Scope
 from torchextractx._terms.reduce import NamedEntries, reduce_with_sources
@@ -22,7 +22,7 @@ Reduced: TypeAlias = tuple[NamedEntries, dict[str, Any], NamedEntries]
 
 
 def reduced(
-    context: Block, kind: str, default_op: str, by_module: bool, unpopped_in: Scope | None
+    context: BaseContext, kind: str, default_op: str, by_module: bool, unpopped_in: Scope | None
 ) -> Reduced:
     """With `unpopped_in`, only the losses from that scope which have not been popped."""
     whole_model = not by_module and (unpopped_in is None or unpopped_in is WHOLE_MODEL)

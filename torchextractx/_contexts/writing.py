@@ -13,7 +13,7 @@ from torchextractx._contexts import symbolic
 from torchextractx._modes.eager import name_the_module
 from torchextractx._modes.intake import keep
 from torchextractx._modes.select import mode
-from torchextractx._store.block import Block
+from torchextractx._store.base_context import BaseContext
 from torchextractx._terms.ignore import is_ignored
 from torchextractx._terms.term import Owner, Term
 from torchextractx._terms.values import LazyValue, Value, snapshot
@@ -23,7 +23,7 @@ from torchextractx._torch.tracers import FX_RUNNING, FX_STATE
 
 
 def add(
-    context: Block,
+    context: BaseContext,
     owner: Owner,
     kind: str,
     name: str,

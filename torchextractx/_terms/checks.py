@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from torchextractx._terms.values import NUMBERS, is_numeric
-from torchextractx._torch.frames import holds
+from torchextractx._torch.frames import is_known_true
 
 
 def check_labels(kind: str, name: object, op: object) -> None:
@@ -44,10 +44,12 @@ def check_call(kind: str, name: object, value: object, op: object, weight: objec
             "Drop one of the two."
         )
     check_sign(name, weight)
-    if isinstance(weight, Tensor) and not holds(weight.numel() == 1):
+    if isinstance(weight, Tensor) and not is_known_true(weight.numel() == 1):
         shape = tuple(getattr(value, "shape", ()))
         sizes = zip(weight.shape, shape, strict=False)
-        if weight.dim() != len(shape) or any([holds(ours != theirs) for ours, theirs in sizes]):
+        if weight.dim() != len(shape) or any(
+            [is_known_true(ours != theirs) for ours, theirs in sizes]
+        ):
             raise ValueError(
                 f"add_metric({name!r}): a weight of shape {tuple(weight.shape)} does not fit a "
                 f"value of shape {shape}. Give one weight, or one for each element."
@@ -55,7 +57,7 @@ def check_call(kind: str, name: object, value: object, op: object, weight: objec
 
 
 def check_sign(name: object, weight: object) -> None:
-    if isinstance(weight, NUMBERS) and holds(weight < 0):  # type: ignore[arg-type]
+    if isinstance(weight, NUMBERS) and is_known_true(weight < 0):  # type: ignore[arg-type]
         raise ValueError(f"add_metric({name!r}): weight must not be negative.")
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, float32, is_grad_enabled, strided
 from torch.nn import Module
 
 from torchextractx._torch.distributed import global_value, is_dtensor
-from torchextractx._torch.frames import holds, is_dynamo_compiling
+from torchextractx._torch.frames import is_dynamo_compiling, is_known_true
 
 # A tensor, a number or a NumPy array.
 Value: TypeAlias = Tensor | SupportsFloat
@@ -64,7 +64,7 @@ def as_tensor(value: Value) -> Tensor:
         return torch.as_tensor(cast(Any, value).copy(), device="cpu")
     number = cast(float, value) if isinstance(value, NUMBERS) else float(value)
     whole = isinstance(number, (int, torch.SymInt))
-    if whole and holds(abs(number) >= 2**63, guard=False):
+    if whole and is_known_true(abs(number) >= 2**63, guard=False):
         whole, number = False, float(number)
     dtype = torch.int64 if whole else _dtype_that_keeps(number)
     if not is_dynamo_compiling() and type(number) in (int, float):
@@ -75,8 +75,12 @@ def as_tensor(value: Value) -> Tensor:
 
 def _dtype_that_keeps(number: float) -> torch.dtype:
     size = abs(number)
-    too_large = holds(size >= FLOAT32_EXACT_BELOW) and not holds(size == math.inf, guard=False)
-    if too_large or (holds(size < _FLOAT32_SMALLEST, guard=False) and holds(size > 0)):
+    too_large = is_known_true(size >= FLOAT32_EXACT_BELOW) and not is_known_true(
+        size == math.inf, guard=False
+    )
+    if too_large or (
+        is_known_true(size < _FLOAT32_SMALLEST, guard=False) and is_known_true(size > 0)
+    ):
         return torch.float64
     return default_float()
 

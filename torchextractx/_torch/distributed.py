@@ -1,4 +1,9 @@
-"""DDP, FSDP, DeepSpeed's engine, DataParallel and DTensor."""
+"""DDP, FSDP, DeepSpeed's engine, DataParallel and DTensor.
+
+A wrapper decides from its forward's output which parameters take part in backward. The private
+calls here can go once DDP and FSDP have a public way to declare further outputs. Classes are
+matched by name, so that they need not be imported.
+"""
 
 from __future__ import annotations
 

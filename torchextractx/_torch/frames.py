@@ -1,4 +1,8 @@
-"""Python frames: which of ours Dynamo compiles, and which ones are running."""
+"""Python frames: which of ours Dynamo compiles, and which ones are running.
+
+`torch.compiler.disable` would also forbid inlining, and importing it loads all of Dynamo. The
+markers here can go once torch has a public decorator for "inline this, but never compile it alone".
+"""
 
 from __future__ import annotations
 
@@ -90,7 +94,7 @@ def is_saving_guards() -> bool:
     )
 
 
-def holds(condition: bool, *, guard: bool = True) -> bool:
+def is_known_true(condition: bool, *, guard: bool = True) -> bool:
     """`condition`, which may be symbolic in a trace. False if it depends on a tensor's data.
 
     Without `guard` it is also false if it could differ between runs of the graph.

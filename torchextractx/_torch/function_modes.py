@@ -1,4 +1,7 @@
-"""What a `TorchFunctionMode` sees beside the model's own calls, and what it cannot see."""
+"""What a `TorchFunctionMode` sees beside the model's own calls, and what it cannot see.
+
+The two lists can go if a mode ever stays on inside the functions that it is shown.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The guards of a graph that records: none on our own code, and some that Dynamo leaves out."""
+"""The guards of a graph that records: none on our own code, and some that Dynamo leaves out.
+
+Dropping ours can go once a library can declare its globals constant. The added guards can go once
+Dynamo itself guards on which of its sources are the same object.
+"""
 
 from __future__ import annotations
 
@@ -32,8 +36,12 @@ def drop_own_guards(graph: OutputGraph) -> None:
 
 
 def _is_ours(source: str) -> bool:
-    """Not what lies in a module or class that we import: the user's code may reach it through our
-    name, if we were the first in the graph to use it."""
+    """Whether a guard's `source` is a global of this package, or an attribute of one.
+
+    The catch: Dynamo names an object by the first way on which it has met it. If our code is the
+    first to use `torch.nn`, the user's later uses are guarded as `our_module.nn...` too. So a
+    source that leads into a module or a class of another package does not count as ours.
+    """
     match = _OWN_GLOBAL.match(source)
     holder: object = match and sys.modules.get(match[1].replace("_dot_", "."))
     if match is None or holder is None:

@@ -1,4 +1,7 @@
-"""Copies that Inductor does not optimize away."""
+"""Copies that Inductor does not optimize away.
+
+This file can go once Inductor has a public way to say that an output must not share its memory.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """Finding out whether a pipeline schedule is running the current forward.
 
 A stage leaves no mark on its module, so the only sign of it is on the call stack.
+
+This file can go once a stage has a public way to say that it is running, and whether it is the
+last.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""The private torch names that located tracebacks need."""
+"""The private torch names that located tracebacks need.
+
+They can go once torch says which module, with which arguments, a frame or a Dynamo error lies in.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""FX, export, the JIT tracer and the `torch.func` transforms."""
+"""FX, export, the JIT tracer and the `torch.func` transforms.
+
+Torch has no one public way to ask whether some tracer or transform is running, or has wrapped a
+tensor. Each name here can go once its question has a public answer in all releases that we support.
+"""
 
 from __future__ import annotations
 

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from torchextractx.backward._call import ModuleCall
+from torchextractx.backward._extended import ExtendedModule
 from torchextractx.backward._rerun import Rerun, precision
 from torchextractx.backward._samples import Contribution, SampleGradients, add_up, widen
-from torchextractx.backward._watched import ExtendedModule
 
 
 @dataclass
 class ParameterUses:
     """What has reached one parameter, in one backward pass, through the calls of its modules."""
 
-    watchers: set[ExtendedModule] = field(default_factory=set)
+    members: set[ExtendedModule] = field(default_factory=set)
     contributions: list[Contribution] = field(default_factory=list)
     # What layers with a formula handed to autograd. The total must match these almost to the bit.
     exact: list[Tensor] = field(default_factory=list)

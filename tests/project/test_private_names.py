@@ -1,12 +1,15 @@
 """The lint check that keeps private torch names in one folder, on sample packages."""
 
+import runpy
 import subprocess
 import sys
 
 import pytest
 
 from tests.helpers.project import ROOT
-from tools.check_private_names import check
+
+SCRIPT = ROOT / ".ci/check_private_names.py"
+check = runpy.run_path(str(SCRIPT))["check"]
 
 OWN_CLASS = """
 class Own:
@@ -81,6 +84,6 @@ def test_a_frameworks_names_are_allowed_only_in_its_internals_file(names_in):
 
 def test_the_command_fails_and_names_the_line(names_in, tmp_path):
     names_in("\nmodule._modules")
-    command = [sys.executable, ROOT / "tools/check_private_names.py", tmp_path]
+    command = [sys.executable, SCRIPT, tmp_path]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1 and "/sample.py:2: _modules" in result.stderr

@@ -8,7 +8,7 @@ import torchextractx as tx
 from tests.distributed.wrapped import Net
 from tests.integrations.oracle import launched
 from tests.models import close, with_twin
-from tests_stacks.two_ranks import ACCUMULATION, BATCHES, KEYS, RATE, WEIGHTS, by_hand
+from tests.stacks.two_ranks import ACCUMULATION, BATCHES, KEYS, RATE, WEIGHTS, by_hand
 
 
 def objective(model, x):

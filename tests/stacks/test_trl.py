@@ -6,7 +6,7 @@ import pytest
 
 import torchextractx as tx
 from tests.models import close
-from tests_stacks.mixtral import (
+from tests.stacks.mixtral import (
     ROUTERS,
     SGD,
     WEIGHT,

@@ -1,5 +1,5 @@
 """What a release saved must load in every later one. Add a folder for a new format; never
-rewrite an old one. `python -m tests_compile.project.test_stored FOLDER` writes one."""
+rewrite an old one. `python -m tests.project.test_stored FOLDER` writes one."""
 
 import io
 import sys
@@ -10,6 +10,7 @@ import torch
 from expecttest import assert_expected_inline
 
 import torchextractx as tx
+from tests.helpers.project import ROOT
 from tests.models import Stack, close, gradients
 from tests_compile import saved_objects
 from tests_compile.saved_objects import (
@@ -18,13 +19,14 @@ from tests_compile.saved_objects import (
     energy,
     every_kind,
     kinds_since_0_4,
+    kinds_since_0_5,
     our_names_in,
     public,
 )
 from torchextractx import backward
 
 pytestmark = pytest.mark.needs_torch(2, 13, reason="saved with torch 2.13")
-STORED = Path(__file__).parents[1] / "stored"
+STORED = ROOT / "tests_compile/stored"
 
 
 def each_folder_with(name):
@@ -51,6 +53,7 @@ def save(folder):
     torch.save({**objects, "extras": objects["wrapped"](x)[1]}, folder / "objects.pt")
     torch.save(every_kind(), folder / "every_kind.pt")
     torch.save(kinds_since_0_4(), folder / "kinds_since_0_4.pt")
+    torch.save(kinds_since_0_5(), folder / "kinds_since_0_5.pt")
 
 
 @pytest.fixture
@@ -177,11 +180,36 @@ def test_a_saved_extractor_hook_and_report(folder):
     assert "forward" not in vars(hooked[0]) and str(stored["report"]) == stored["report as text"]
 
 
+@each_folder_with("kinds_since_0_5.pt")
+def test_a_saved_monitor_call_tap_and_statistics(folder):
+    stored = torch.load(folder / "kinds_since_0_5.pt", weights_only=False)
+    x, model, stats = stored["x"], stored["model"], stored["stats"]
+    assert str(stats) == stored["stats as text"] and stats.first_nonfinite().key == "bad"
+    assert stats["bad"].nonfinite == 1 and "bad/rms" in stats.scalars()
+    bent = model.layers[0].mix(x).tanh()
+    with tx.ExtraContext(model) as ctx:
+        (model(x).sum() + ctx.total_loss()).backward()
+        close(ctx.get_losses()["e"], bent.square().mean())
+        for key, row in ctx.get_stats().items():
+            assert row.rms == pytest.approx(stats[key].rms, rel=1e-4)
+        assert len(ctx.get_stats()) == len(stats) - 1 > 2
+    assert list(stored["by module"](x)[1].losses) == ["layers.0/aux"]
+    assert sorted(map(repr, tx.taps(model))) == sorted(map(repr, stored["handles"]))
+    for handle in stored["handles"]:
+        handle.remove()
+    assert tx.taps(model) == [] and stored["public"] == [
+        tx.add_stats,
+        tx.monitor,
+        tx.plot_stats,
+        tx.taps,
+    ]
+
+
 def test_the_names_that_a_fresh_pickle_holds():
     """Every name here must load for ever. Think twice before adding one."""
     pytest.importorskip("lightning")
     file = io.BytesIO()
-    torch.save([every_kind(), kinds_since_0_4()], file)
+    torch.save([every_kind(), kinds_since_0_4(), kinds_since_0_5()], file)
     names = our_names_in(io.BytesIO(file.getvalue()))
     backward.CTX.remove_hooks()
     assert_expected_inline(
@@ -195,6 +223,8 @@ torchextractx._attach.inject.Injector
 torchextractx._attach.inject.inject_losses
 torchextractx._attach.layer_logging.LoggingMixin
 torchextractx._attach.layer_logging.locate_logging_mixins
+torchextractx._attach.listing.taps
+torchextractx._attach.monitor.monitor
 torchextractx._attach.site.blank_site
 torchextractx._attach.tap.end_taps
 torchextractx._attach.tap.tap
@@ -204,6 +234,7 @@ torchextractx._batches.detach.detach_tensors
 torchextractx._contexts.calls.add_loss
 torchextractx._contexts.calls.add_metric
 torchextractx._contexts.calls.add_output
+torchextractx._contexts.calls.add_stats
 torchextractx._contexts.calls.is_recomputing
 torchextractx._contexts.calls.watch
 torchextractx._contexts.extra.ExtraContext
@@ -218,7 +249,11 @@ torchextractx._contexts.report.GradientReport
 torchextractx._contexts.report.GradientRow
 torchextractx._export.passes.lift_extras
 torchextractx._export.passes.strip_extras
+torchextractx._plot.plot_stats
 torchextractx._python.handle.Handle
+torchextractx._store.stats.FirstNonfinite
+torchextractx._store.stats.Row
+torchextractx._store.stats.Stats
 torchextractx._tracebacks.decorators.LocalizedException
 torchextractx._tracebacks.decorators._new_decorated
 torchextractx._tracebacks.decorators.localized
@@ -230,12 +265,12 @@ torchextractx.backward._builtin.BatchL2Grad
 torchextractx.backward._builtin.GradStats
 torchextractx.backward._builtin.SumGradSquared
 torchextractx.backward._builtin.Variance
-torchextractx.backward._extend.Watcher
+torchextractx.backward._extend.ModuleHooks
 torchextractx.backward._extend.extend
+torchextractx.backward._extended.Tree
 torchextractx.backward._extension.BackpropExtension
 torchextractx.backward._state.CTX
 torchextractx.backward._state.extensions
-torchextractx.backward._watched.Tree
 torchextractx.integrations._options.Options
 torchextractx.integrations.lightning.ExtraContextCallback
 torchextractx.with_extras""",

@@ -1,6 +1,6 @@
-"""The state of one `with` block, without the methods that users call.
+"""The state of a context, without the methods that users call.
 
-The layers below the contexts take a `Block`, so that they need not import `ExtraContext`.
+The lower layers take a `BaseContext`, so that they need not import `ExtraContext`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from torchextractx._store.collector import Collector
 from torchextractx._terms.ignore import Patterns
 
 
-class Block:
+class BaseContext:
     active: bool
     logger: Callable[..., Any] | None
     _collector: Collector
@@ -32,15 +32,15 @@ class Block:
                 "Read them inside the block, and open a new context for each step."
             )
 
-    def _unpaused(self) -> Block:
+    def _unpaused(self) -> BaseContext:
         return self
 
-    def _sharer(self) -> Block:
-        """The block that the shared objects belong to. An inner one borrows them if it can."""
+    def _sharer(self) -> BaseContext:
+        """The context that the shared objects belong to. An inner one borrows them if it can."""
         outermost = self._outermost()
         return self._unpaused() if outermost is None else outermost
 
-    def _outermost(self) -> Block | None:
-        """The user's own context, if one is open around this block."""
-        block = self._unpaused()
-        return self if block is self else block._outermost()
+    def _outermost(self) -> BaseContext | None:
+        """The user's own context, if one is open around this one."""
+        context = self._unpaused()
+        return self if context is self else context._outermost()

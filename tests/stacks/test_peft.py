@@ -3,7 +3,7 @@ import torch
 
 import torchextractx as tx
 from tests.models import close
-from tests_stacks.mixtral import (
+from tests.stacks.mixtral import (
     RATE,
     WEIGHT,
     hook_routers,

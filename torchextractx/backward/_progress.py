@@ -11,7 +11,7 @@ from torchextractx._torch.backward import count_backward_passes
 from torchextractx._torch.frames import callers, inline_only
 
 
-class BlockProgress:
+class Progress:
     """How far the backward passes inside one `extensions` block have come."""
 
     @inline_only

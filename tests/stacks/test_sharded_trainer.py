@@ -12,8 +12,8 @@ from tests.helpers.project import ROOT
 from tests.helpers.ranks import WORLD
 from tests.integrations.oracle import launched
 from tests.models import close
-from tests_stacks.mixtral import RATE, SGD, WEIGHT, hook_routers, mixtral, tap_routers, trained
-from tests_stacks.two_ranks import import_deepspeed
+from tests.stacks.mixtral import RATE, SGD, WEIGHT, hook_routers, mixtral, tap_routers, trained
+from tests.stacks.two_ranks import import_deepspeed
 
 transformers = pytest.importorskip("transformers", minversion="5")
 

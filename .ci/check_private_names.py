@@ -1,7 +1,7 @@
 """Fail if the package uses a private torch name outside `_torch/`.
 
 Any torch release may change such a name, so all of them lie in one folder. Run
-`python tools/check_private_names.py [PACKAGE_FOLDER]`, as `make lint` does.
+`python .ci/check_private_names.py [PACKAGE_FOLDER]`, as `make lint` does.
 
 Source code does not say whose attribute `x._name` is. So a name with a leading underscore counts
 as foreign unless the package itself defines it, whether it is an attribute or a string. Files named

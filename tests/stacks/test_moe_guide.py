@@ -11,7 +11,7 @@ import torchextractx as tx
 from tests.helpers.project import ROOT, python_in
 from tests.integrations.oracle import chunks, run_example
 from tests.models import close
-from tests_stacks.mixtral import RATE, ROUTERS, SGD, mixtral, trained, with_lora
+from tests.stacks.mixtral import RATE, ROUTERS, SGD, mixtral, trained, with_lora
 
 transformers = pytest.importorskip("transformers", minversion="5")
 
