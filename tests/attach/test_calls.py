@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchextractx as tx
-from tests.helpers.calls import Attention, Transformer, check_call_taps
+from tests.helpers.calls import Attention, Transformer, check_call_taps, function_modes
 from tests.models import WIDTH, Script, batch, close, gradients, needs_torchscript, with_twin
 
 needs_visible_checkpoints = pytest.mark.needs_torch(2, 8)
@@ -107,11 +107,11 @@ def test_no_tap_sees_the_calls_of_a_tap_or_of_the_package():
 
 
 def test_an_error_turns_the_mode_off():
-    model, x = Attention(), batch()
+    model, x, modes_before = Attention(), batch(), function_modes()
     with tx.tap(model, "", lambda *_: 1 / 0, calls="softmax"), tx.ExtraContext(model):
         with pytest.raises(ZeroDivisionError):
             model(x)
-        assert not torch.overrides.has_torch_function((x,))
+        assert function_modes() == modes_before
 
 
 def test_a_pause_inside_the_module_is_kept():

@@ -11,6 +11,11 @@ import torchextractx as tx
 from tests.models import WIDTH, close, gradients
 
 
+def function_modes():
+    """How many torch function modes are on. A default device is one."""
+    return torch._C._len_torch_function_stack()
+
+
 def entropy(weights):
     return -(weights * weights.log()).sum(-1).mean()
 
@@ -71,7 +76,7 @@ def by_hand(model, x):
 def check_call_taps(model, prepare=lambda model: model):
     """Two steps with a tap that replaces, records and watches, and one on an operator."""
     twin, x = copy.deepcopy(model), torch.randn(2, 5, WIDTH, requires_grad=True)
-    expected, run = by_hand(twin, x), prepare(model)
+    expected, run, modes_before = by_hand(twin, x), prepare(model), function_modes()
     softmax = tx.tap(
         model,
         Attention,
@@ -94,5 +99,5 @@ def check_call_taps(model, prepare=lambda model: model):
             ]
             close(found, expected)
             close(gradients(model), gradients(twin))
-        assert not torch.overrides.has_torch_function((x,))  # no mode is left on
+        assert function_modes() == modes_before
         close(model.eval()(x), twin(x))  # without a context, the hook does not run
