@@ -244,7 +244,9 @@ def monitored_on_ranks(rank, wrapper, backend=None):
         twin(x).square().sum().backward()
     tx.monitor(model, "?")
     if backend is not None:
-        model.compile(backend=backend, fullgraph=wrapper != "fsdp")
+        # Torch 2.11 cannot take a DTensor of dynamic shape as a graph's input.
+        dynamic = False if wrapper == "tensor" and torch.__version__ < "2.12" else None
+        model.compile(backend=backend, fullgraph=wrapper != "fsdp", dynamic=dynamic)
     if wrapper == "fsdp":
         fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
     elif wrapper == "ddp":

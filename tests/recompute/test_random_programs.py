@@ -124,6 +124,8 @@ def test_torchs_checkpoints_are_exact(seed):
     assert check(seed, EXACT, TORCH.values()) == []
 
 
+# When a forward raises, torch 2.11 leaves its checkpoint's generator open, and closing it can fail.
+@pytest.mark.filterwarnings("ignore:Exception ignored .*_checkpoint_without_reentrant_generator")
 @pytest.mark.parametrize("seed", range(120))
 def test_any_program_is_right_or_names_the_call(seed):
     told = check(seed, EXACT + DELICATE, [*TORCH.values(), *[Offloading.apply] * (seed % 2)])

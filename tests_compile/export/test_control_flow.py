@@ -5,13 +5,18 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch._higher_order_ops.scan import scan
 from torch.func import functional_call, stack_module_state
 
 import torchextractx as tx
 from tests.models import Layer, Stack, batch, close, gradients, with_twin
 
 pytestmark = pytest.mark.needs_torch(2, 11)
+
+
+def scan(*args):
+    from torch._higher_order_ops.scan import scan  # an old torch must be able to collect this file
+
+    return scan(*args)
 
 
 def stacked_gradients(layers):
