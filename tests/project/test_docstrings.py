@@ -58,6 +58,8 @@ def test_the_example_runs(name, text, file, line, namespace):
     for framework in ("lightning", "transformers"):
         if framework in file.stem or re.search(rf">>> (import|from) \S*{framework}", text):
             pytest.importorskip(framework)
+    if "plot_stats(" in text:
+        pytest.importorskip("matplotlib")
     example = doctest.DocTestParser().get_doctest(text, {}, name, str(file), line - 1)
     example.globs = namespace
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
