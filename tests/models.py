@@ -1,6 +1,7 @@
 """Small models that record, each with a twin path that returns the same terms by hand."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -110,3 +111,14 @@ def plain(results):
 
 def is_unbound(model):
     return not any("extra_context" in vars(module) for module in model.modules())
+
+
+def calls_made(work):
+    """How many function calls `work()` makes: a measure of time that is the same in every run."""
+    events, before = [], sys.getprofile()
+    sys.setprofile(lambda frame, event, _: events.append(event))
+    try:
+        work()
+    finally:
+        sys.setprofile(before)
+    return events.count("call") + events.count("c_call")

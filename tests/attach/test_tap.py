@@ -1,4 +1,5 @@
 import copy
+import gc
 import inspect
 import pickle
 
@@ -9,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchextractx as tx
 from tests.helpers.attach import Block, check_tapped_step, energy, foreign_model
-from tests.models import batch, close, gradients, with_twin
+from tests.models import batch, calls_made, close, gradients, with_twin
 
 
 @pytest.mark.parametrize(
@@ -139,3 +140,27 @@ def test_a_pattern_may_still_spell_out_fabrics_segments(prefix):
     wrapped = fabric.Fabric(accelerator="cpu").setup_module(model)
     tx.tap(wrapped, f"{prefix}?.inner", losses={"e": energy})
     check_tapped_step(model, twin, wrapped)
+
+
+@pytest.mark.parametrize("how", ["class", "paths", "modules", "monitor", "loss", "calls", "nested"])
+def test_work_is_linear_in_the_tapped_modules(how):
+    def use(model):
+        lists = {"paths": list(map(str, range(len(model)))), "modules": list(model)}
+        options = {"loss": {"losses": {"e": energy}}, "calls": {"calls": "tanh", "outputs": "h"}}
+        if how == "monitor":
+            tx.monitor(model)
+        else:
+            tx.tap(model, lists.get(how, nn.Tanh), **options.get(how, {"outputs": "h"}))
+        with tx.ExtraContext(model) as ctx:
+            model(batch())
+            ctx.get_losses()
+        for handle in tx.taps(model):
+            handle.remove()
+
+    def work_for(count):
+        layers = [nn.Sequential(nn.Tanh()) if how == "nested" else nn.Tanh() for _ in range(count)]
+        gc.collect()  # the taps of earlier tests
+        return calls_made(lambda: use(nn.Sequential(*layers)))
+
+    work_for(1)  # imports
+    assert work_for(400) < 4.4 * work_for(100)

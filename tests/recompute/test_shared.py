@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import gc
-import sys
 import threading
 import types
 import weakref
@@ -14,7 +13,7 @@ from torch import nn
 
 import torchextractx as tx
 from tests.helpers.reruns import TORCH, non_reentrant, plain, reentrant
-from tests.models import Script, batch, close, gradients, with_twin
+from tests.models import Script, batch, calls_made, close, gradients, with_twin
 
 pytestmark = pytest.mark.needs_torch(2, 8)
 each_kind = pytest.mark.parametrize("wrap", TORCH.values(), ids=TORCH)
@@ -318,22 +317,18 @@ def test_a_recomputation_leaves_another_threads_put_alone():
 
 
 def test_work_is_linear_in_the_terms_of_one_reentrant_checkpoint():
-    def calls_made(terms):
+    def work_for(terms):
         def body(self, x):
             for _ in range(terms):
                 tx.add_loss(self, "z", x.sum())
             return x.sin()
 
-        model, count, before = Script(body), [], sys.getprofile()
+        model, x = Script(body), batch(requires_grad=True)
         with tx.ExtraContext(model) as ctx:
-            sys.setprofile(lambda *event: count.append(None))
-            try:
-                (reentrant(model, batch(requires_grad=True)).sum() + ctx.total_loss()).backward()
-            finally:
-                sys.setprofile(before)
-        return len(count)
+            return calls_made(lambda: (reentrant(model, x).sum() + ctx.total_loss()).backward())
 
-    assert calls_made(200) < 4.4 * calls_made(50)
+    work_for(1)  # imports
+    assert work_for(200) < 4.4 * work_for(50)
 
 
 class Codebook(nn.Module):
