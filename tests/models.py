@@ -1,6 +1,7 @@
 """Small models that record, each with a twin path that returns the same terms by hand."""
 
 import copy
+import gc
 import sys
 
 import pytest
@@ -122,3 +123,10 @@ def calls_made(work):
     finally:
         sys.setprofile(before)
     return events.count("call") + events.count("c_call")
+
+
+def collect_garbage():
+    """A device's autograd thread drops a backward pass just after that has returned. It has
+    certainly done so once it has run another."""
+    torch.ones(1, requires_grad=True).sum().backward()
+    gc.collect()

@@ -1,6 +1,5 @@
 """The arguments of `tap`, against plain hooks."""
 
-import gc
 import sys
 import weakref
 
@@ -22,7 +21,7 @@ from tests.helpers.attach import (
     tap_everything,
     tapped_and_hooked,
 )
-from tests.models import Script, batch, close, gradients, plain
+from tests.models import Script, batch, close, collect_garbage, gradients, plain
 
 VISIBLE = pytest.mark.needs_torch(2, 8, reason="older checkpoints hide their first pass")
 each_checkpoint = pytest.mark.parametrize(
@@ -264,10 +263,10 @@ def test_nothing_is_kept_alive(reentrant):
     handle, outputs = tap_everything(model), []
     tx.tap(model, "0", lambda module, args, output: outputs.append(weakref.ref(output)))
     check_everything(model, twin, model)
-    gc.collect()
+    collect_garbage()
     assert outputs and all(output() is None for output in outputs)
     alive = weakref.ref(model[0].inner)
     del model
-    gc.collect()
+    collect_garbage()
     assert alive() is None  # though the handle is still there
     handle.remove()

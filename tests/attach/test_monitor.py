@@ -1,7 +1,6 @@
 """`monitor`, against plain hooks with `retain_grad`."""
 
 import copy
-import gc
 import math
 import weakref
 
@@ -25,7 +24,7 @@ from tests.helpers.observed import (
     sequences,
 )
 from tests.integrations.oracle import HostReads
-from tests.models import Script, batch, needs_torchscript
+from tests.models import Script, batch, collect_garbage, needs_torchscript
 
 
 @pytest.mark.parametrize("kind", kinds_of_checkpoint())
@@ -151,7 +150,7 @@ def test_it_keeps_no_activation_and_leaves_a_frozen_layer_frozen():
         loss = model(sequences().detach()).sum()
         assert alive[1]() is None
         loss.backward()
-        gc.collect()
+        collect_garbage()
         assert alive[0]() is None
         assert [key for key in ctx.get_stats() if "grad" in key] == ["1/output.grad", "output.grad"]
 

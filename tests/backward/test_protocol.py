@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchextractx as tx
+from tests.models import collect_garbage
 from torchextractx.backward import (
     CTX,
     BackpropExtension,
@@ -174,7 +175,7 @@ def test_an_extended_model_can_be_collected():
         step(model)
     alive = weakref.ref(model.weight)
     del model
-    gc.collect()
+    collect_garbage()
     assert alive() is None
 
 

@@ -1,7 +1,6 @@
 """A recomputation sees just what its first pass saw."""
 
 import contextlib
-import gc
 import sys
 import types
 import weakref
@@ -13,7 +12,16 @@ from torch.utils.checkpoint import checkpoint
 
 import torchextractx as tx
 from tests.helpers.recompute import SCENES, check_scenes
-from tests.models import Script, Stack, batch, close, gradients, is_unbound, with_twin
+from tests.models import (
+    Script,
+    Stack,
+    batch,
+    close,
+    collect_garbage,
+    gradients,
+    is_unbound,
+    with_twin,
+)
 
 each_kind = pytest.mark.parametrize(
     "reentrant", [True, pytest.param(False, marks=pytest.mark.needs_torch(2, 8))]
@@ -106,7 +114,7 @@ def test_shared_activations_are_freed(reentrant, holder):
         skips[0].sum().backward()
     held = weakref.ref(skips[0])
     del skips, ctx
-    gc.collect()
+    collect_garbage()
     assert held() is None
 
 
