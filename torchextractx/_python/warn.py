@@ -16,7 +16,7 @@ import torch
 SourceLine: TypeAlias = tuple[str, int] | None
 
 _PACKAGE = os.path.dirname(sys.modules["torchextractx"].__file__ or "") + os.sep
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _registries: dict[str, dict[Any, Any]] = {}
 _settled: dict[int, set[Hashable]] = {}
 
@@ -39,7 +39,7 @@ def warn(message: str, line: SourceLine = None) -> None:
 def _users_frame(frame: FrameType | None) -> tuple[FrameType | None, int]:
     """The nearest frame outside torch and this package, and its stack level."""
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith((_PACKAGE, _TORCH)):
+    while frame is not None and frame.f_code.co_filename.startswith((_PACKAGE, TORCH_FOLDER)):
         frame, level = frame.f_back, level + 1
     return frame, level
 
@@ -47,7 +47,7 @@ def _users_frame(frame: FrameType | None) -> tuple[FrameType | None, int]:
 def _line_that_waits_for_backward() -> SourceLine:
     """A device's autograd thread has no frame of the user's. The one that called backward has."""
     for top in sys._current_frames().values():
-        if top.f_code.co_filename.startswith(_TORCH + "autograd"):
+        if top.f_code.co_filename.startswith(TORCH_FOLDER + "autograd"):
             frame, _ = _users_frame(top)
             if frame is not None:
                 return frame.f_code.co_filename, frame.f_lineno

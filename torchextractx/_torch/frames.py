@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torchextractx._torch.version import TORCH_VERSION, find_in_torch
+from torchextractx._torch.version import TORCH_VERSION, UPGRADE_ADVICE, find_in_torch
 
 F = TypeVar("F", bound=Callable[..., Any])
 is_dynamo_compiling: Callable[[], bool] = find_in_torch(
@@ -75,7 +75,7 @@ def is_called_from(module: str, function: str | None = None) -> bool:
     if found is None:
         raise RuntimeError(
             f"torchextractx needs {module}.{function}, which torch {torch.__version__} lacks. "
-            "Upgrade torchextractx, or use a torch that it has been tested on."
+            f"{UPGRADE_ADVICE}"
         )
     code = inspect.unwrap(found).__code__
     return any(frame.f_code is code for frame in callers())

@@ -8,10 +8,9 @@ from __future__ import annotations
 import os
 from types import CodeType, FrameType
 
-import torch
+from torchextractx._python.warn import TORCH_FOLDER
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
+_CHECKPOINT = os.path.join(TORCH_FOLDER, "utils", "checkpoint.py")
 
 # A mode sees each of these as one call, and is off while the functions that it was given run.
 TAKES_FUNCTIONS = (
@@ -32,7 +31,7 @@ CALLS_IN_ATTENTION = (
 
 def only_dispatches(code: CodeType) -> bool:
     """Whether this is torch's code between a call and the mode, and no layer of the model."""
-    is_torchs = code.co_filename.startswith(_TORCH) and code.co_filename != _CHECKPOINT
+    is_torchs = code.co_filename.startswith(TORCH_FOLDER) and code.co_filename != _CHECKPOINT
     return is_torchs and code.co_name != "forward"
 
 
