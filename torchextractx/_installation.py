@@ -56,7 +56,8 @@ def check(feature: str, way: str, device: torch.device, backend: str | None) -> 
     """Raises if a value or a gradient differs from the twin's."""
     torch.manual_seed(0)
     twin, x = _Model(WAYS[way]), torch.randn(3, 4, requires_grad=True)
-    model, records, observes = copy.deepcopy(twin).to(device), *[feature == f for f in FEATURES[:2]]
+    model = copy.deepcopy(twin).to(device)
+    records, observes = feature == FEATURES[0], feature == FEATURES[1]
     # Before torch 2.8, a recomputation sees the shared objects as they are by then.
     gain = 2.0 if records and TORCH_VERSION >= (2, 8) else 1.0
     outputs, call = _by_hand(twin, x, gain), _compiled(model, backend)
