@@ -28,7 +28,7 @@ _lock = threading.Lock()
 
 class Pause:
     before: list[tuple[nn.Module, BaseContext]]  # the contexts that it must put back
-    ignore: Patterns  # the same for the context's `ignore`
+    ignore: Patterns  # what the context's `ignore` must be put back to
 
     def __init__(
         self,

@@ -34,7 +34,8 @@ _UNFOLLOW = "torchextractx_unfollow"
 def on_gradient(value: Tensor, receive: Receive, register: Register, is_lent: bool = False) -> None:
     """Have each backward call `receive` with the gradient at `value` as it is now.
 
-    The hooks hold no memory of `value`. If it `is_lent` to a module, call `end_loan` afterwards.
+    The hooks hold no memory of `value`. `is_lent` says that it is a view made for one module's
+    forward alone. Call `end_loan` once that forward has returned.
     """
     if not can_follow_base(value):
         register(value, receive)

@@ -18,7 +18,7 @@ from torchextractx.backward._samples import Contribution, SampleGradients, add_u
 class ParameterUses:
     """What has reached one parameter, in one backward pass, through the calls of its modules."""
 
-    members: set[ExtendedModule] = field(default_factory=set)
+    members: set[ExtendedModule] = field(default_factory=set)  # the modules that have used it
     contributions: list[Contribution] = field(default_factory=list)
     # What layers with a formula handed to autograd. The total must match these almost to the bit.
     exact: list[Tensor] = field(default_factory=list)
