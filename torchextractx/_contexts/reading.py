@@ -10,12 +10,14 @@ from typing import Any, TypeAlias
 import torch
 
 from torchextractx._modes.select import mode
+from torchextractx._recompute.lookups import as_first_read
 from torchextractx._store.base_context import BaseContext
 from torchextractx._store.collector import Collector
 from torchextractx._store.paths import WHOLE_MODEL, Scope
 from torchextractx._terms.reduce import NamedEntries, reduce_with_sources
 from torchextractx._terms.term import Term
 from torchextractx._torch.frames import is_dynamo_compiling
+from torchextractx._torch.state import is_plain_eager
 
 # The entries that a read covers, the reduced values, and the entries that count in each value.
 Reduced: TypeAlias = tuple[NamedEntries, dict[str, Any], NamedEntries]
@@ -26,7 +28,8 @@ def reduced(
 ) -> Reduced:
     """With `unpopped_in`, only the losses from that scope which have not been popped."""
     whole_model = not by_module and (unpopped_in is None or unpopped_in is WHOLE_MODEL)
-    if not is_dynamo_compiling() and whole_model and kind != "output" and context.active:
+    is_plain = not is_dynamo_compiling() and is_plain_eager()
+    if is_plain and whole_model and kind != "output" and context.active:
         found = _reduced_plainly(context._collector, kind, default_op)
         if found is not None:
             return found
@@ -34,6 +37,9 @@ def reduced(
     named = mode().named_entries(context, kind, by_module, unpopped_in)
     path_of = mode().paths(context._collector).first_of
     results, sources = reduce_with_sources(kind, named, default_op, path_of, by_module)
+    if not (is_plain or is_dynamo_compiling()):
+        results = as_first_read(context, results)
+        sources = {key: sources.get(key, []) for key in results}
     return named, results, sources
 
 

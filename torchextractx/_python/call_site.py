@@ -2,8 +2,8 @@
 
 In `get_context(m).add_loss(...)` the result is used by the very next instruction and by nothing
 else, so `get_context` can return a recorder that remembers `m`. A context kept in a variable
-serves the one parameter that the function ever asks a context of. Any other term has no module,
-which is better than a wrong one.
+serves the one parameter that the function ever asks a context of. Any other term belongs to the
+innermost module that is running.
 """
 
 from __future__ import annotations
@@ -138,3 +138,16 @@ def _analyze(code: CodeType) -> tuple[str | None, set[int]]:
 
 def _loaded(step: _Step) -> str | None:
     return str(step.argval) if step.opname == "LOAD_VARIABLE" else None
+
+
+def running_module() -> nn.Module | None:
+    """The innermost module that is running one of its methods, among those with a context."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if code.co_varnames[:1] == ("self",) and not is_ours(code.co_filename):
+            found = frame.f_locals.get("self")
+            if isinstance(found, nn.Module) and vars(found).get("extra_context") is not None:
+                return found
+        frame = frame.f_back
+    return None

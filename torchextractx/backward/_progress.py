@@ -6,7 +6,7 @@ runs no hook of ours, so only the block around it can tell the user.
 
 from __future__ import annotations
 
-from torchextractx._python.warn import SourceLine, is_ours, warn
+from torchextractx._python.warn import SourceLine, is_ours
 from torchextractx._torch.backward import count_backward_passes
 from torchextractx._torch.frames import callers, inline_only
 
@@ -25,7 +25,7 @@ class Progress:
 
     @inline_only
     def close(self, needs_module: bool, needs_parameter: bool) -> None:
-        """Warn if backward ran but gave the active extensions nothing to work on.
+        """Raise if backward ran but gave the active extensions nothing to work on.
 
         A block without any backward is fine: it may wrap a step that is evaluating.
         """
@@ -37,12 +37,12 @@ class Progress:
         if before is None or now is None or now == before + 1:  # counting is itself one pass
             return
         if self.reached_module:
-            self._warn(
+            self._refuse(
                 "no backward pass in it reached a trainable parameter of an extended model. "
                 "Unfreeze the parameters, or list them among the inputs of autograd.grad."
             )
         else:
-            self._warn(
+            self._refuse(
                 "no backward pass in it trained an extended model. Call extend(model) before the "
                 "forward pass, and again after CTX.remove_hooks(), and run the model uncompiled."
             )
@@ -50,12 +50,11 @@ class Progress:
     def backward_ran_outside(self) -> None:
         """A forward that ran inside this block is being differentiated with no extension on."""
         if not (self._open or self.excused or self.reached_module or self.reached_parameter):
-            self._warn("backward ran after the block had ended. Move backward() into it.")
+            self._refuse("backward ran after the block had ended. Move backward() into it.")
 
-    def _warn(self, reason: str) -> None:
+    def _refuse(self, reason: str) -> None:
         self.excused = True
-        message = f"This `extensions` block computed nothing, so any results are old: {reason}"
-        warn(message, self.site)
+        raise RuntimeError(f"This `extensions` block computed nothing: {reason}")
 
 
 def _with_statement() -> SourceLine:
