@@ -116,10 +116,10 @@ def test_a_wrapped_injection_still_injects_the_taps_on_its_module(change):
 @pytest.mark.parametrize("change", [overwrite, reset, delete])
 def test_an_overwritten_injection_says_so_and_comes_back(change):
     (model, twin), x = with_twin(Stack()), batch()
-    handle = tx.inject_losses(model)
+    handle = tx.inject_losses(model, scale=1)
     change(model)
     tx.configure_null_context_behavior("silent")
-    with pytest.warns(UserWarning, match="replaced the forward of the Stack"):
+    with pytest.raises(RuntimeError, match="replaced the forward of the Stack"):
         model(x)
     (0 * model(x).sum()).backward()
     twin.terms(x)[1].backward()
@@ -243,7 +243,7 @@ def test_an_injection_comes_back_with_its_taps_after_quantization_has_swapped_th
         net.qconfig = quantization.QConfig(nn.Identity, quantization.default_weight_fake_quant)
         quantization.prepare_qat(net, inplace=True)
     tx.configure_null_context_behavior("silent")
-    with pytest.warns(UserWarning, match="The injection is back"):
+    with pytest.raises(RuntimeError, match="The injection is back"):
         model(x)
     model(x).sum().backward()
     y = twin(x)

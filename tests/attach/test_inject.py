@@ -1,4 +1,6 @@
+import copy
 import dataclasses
+import pickle
 
 import pytest
 import torch
@@ -166,3 +168,51 @@ def test_a_pass_that_asks_for_weights_gets_it(way):
             close(gradients(model), expected)
         else:
             close(torch.autograd.grad(loss, list(weights.values()), create_graph=True), expected)
+
+
+STARTS = {
+    "divided": lambda loss, model: (loss / 4).backward(),
+    "cast": lambda loss, model: (loss * torch.tensor(0.25)).double().backward(),
+    "listed": lambda loss, model: torch.autograd.backward([loss * 0.25]),
+    "given a gradient": lambda loss, model: loss.backward(torch.tensor(0.25)),
+    "grad": lambda loss, model: torch.autograd.grad(loss / 4, model.layers[0].mix.weight),
+}
+
+
+@pytest.mark.parametrize("start", STARTS.values(), ids=STARTS)
+def test_a_factor_on_the_main_loss_needs_a_stated_scale(start):
+    model, twin = with_twin(Stack())
+    with tx.inject_losses(model), tx.ExtraContext(model):
+        loss = model(batch()).mean()
+        with pytest.raises(RuntimeError, match=r"multiplied or divided loss.*scale="):
+            start(loss, model)
+    model.zero_grad()
+    with tx.inject_losses(model, {"aux": 0.5}, scale=0.25):
+        check_injected_step(model, twin, factor=0.25)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_handle_goes_with_a_copy_of_the_model(duplicate):
+    model = Stack()
+    model.handle = tx.inject_losses(model)
+    other = duplicate(model)
+    other.handle.remove()
+    assert (len(tx.taps(model)), len(tx.taps(other))) == (1, 0)
+
+
+class Labelled(dict):
+    def __init__(self, label, y):
+        super().__init__(y=y)
+        self.label, self.y = label, y
+
+
+def test_an_output_object_keeps_its_class_and_attributes():
+    model = Script(lambda self, x: Labelled("a", self.inner(x)), inner=Stack())
+    twin, x = copy.deepcopy(model.inner), batch()
+    with tx.inject_losses(model), tx.ExtraContext(model):
+        output = model(x)
+        output.y.sum().backward()
+    assert type(output) is Labelled and output.label == "a" and output.y is output["y"]
+    y, aux, _ = twin.terms(x)
+    (y.sum() + aux).backward()
+    close(gradients(model), gradients(twin))

@@ -72,15 +72,15 @@ def test_a_cell_that_runs_twice_is_reported(argument):
     namespace = {"tx": tx, "model": nn.Sequential(nn.Tanh())}
     cell = f"tx.tap(model, '0', {argument})"
     exec(compile(cell, "<cell 1>", "exec"), namespace)
-    with pytest.warns(UserWarning, match=r"count twice.*tx\.taps\(model\)"):
+    with pytest.raises(ValueError, match=r"count twice.*tx\.taps\(model\)"):
         exec(compile("\n" + cell, "<cell 2>", "exec"), namespace)
 
 
-def test_other_code_or_another_module_is_no_repeat():
+def test_another_name_or_another_module_is_no_repeat():
     model = nn.Sequential(nn.Tanh(), nn.Tanh())
     tx.tap(model, "0", losses={"aux": mean})
     tx.tap(model, "1", losses={"aux": mean})
-    tx.tap(model, "0", losses={"aux": lambda module, args, y: y.sum(), "other": mean})
+    tx.tap(model, "0", losses={"other": mean})
     assert len(tx.taps(model)) == 3
 
 

@@ -25,12 +25,11 @@ def step(model, *args):
 def test_a_model_that_was_never_extended(extension):
     other = extend(mlp())
     with (
-        pytest.warns(UserWarning, match=r"Call extend\(model\)") as caught,
+        pytest.raises(RuntimeError, match=r"Call extend\(model\)"),
         extensions(extension()),
     ):
         other(torch.randn(5, 3))
         step(mlp())
-    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_a_model_that_was_extended_after_its_forward():
@@ -45,9 +44,8 @@ def test_backward_after_the_block():
     model = extend(mlp())
     with extensions(BatchGrad()):
         loss = model(torch.randn(5, 3)).sum()
-    with pytest.warns(UserWarning, match="after the block had ended") as caught:
+    with pytest.raises(RuntimeError, match="after the block had ended"):
         loss.backward()
-    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("how", ["frozen", "inputs only", "functional"])
@@ -56,7 +54,7 @@ def test_a_backward_that_reaches_no_parameter(how):
     model.requires_grad_(how != "frozen")
     values = {name: p.detach().requires_grad_() for name, p in model.named_parameters()}
     y = torch.func.functional_call(model, values, x) if how == "functional" else model(x)
-    with pytest.warns(UserWarning, match="trainable parameter"), extensions(BatchGrad()):
+    with pytest.raises(RuntimeError, match="trainable parameter"), extensions(BatchGrad()):
         y.sum().backward(inputs=[x] if how == "inputs only" else None)
 
 

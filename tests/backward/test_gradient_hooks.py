@@ -79,7 +79,7 @@ def test_grad_stats_of_an_output_at_which_backward_stops():
 @each_layer
 @pytest.mark.parametrize("hook", [reverse, lambda grad: grad.mul_(2)], ids=["new", "in-place"])
 @pytest.mark.parametrize("late", [False, True])
-def test_a_hook_that_changes_a_parameters_gradient_warns(layer, shape, hook, late):
+def test_a_hook_that_changes_a_parameters_gradient_is_refused(layer, shape, hook, late):
     model, x = layer(), torch.randn(shape)
     rows = loop(model, sample_losses(model(x)))["weight"]
     if not late:
@@ -87,11 +87,10 @@ def test_a_hook_that_changes_a_parameters_gradient_warns(layer, shape, hook, lat
     loss = sample_losses(extend(model)(x)).sum()
     if late:
         model.weight.register_hook(hook)
-    with everything(), pytest.warns(UserWarning, match=r"of parameter 'weight' do not.*A hook"):
+    with everything(), pytest.raises(RuntimeError, match=r"'weight': .*would not sum.*A hook"):
         loss.backward()
     assert_close(model.weight.grad, hook(rows.sum(0)))
-    assert_close(model.weight.grad_batch, rows)
-    assert_close(model.weight.variance, rows.var(0, unbiased=False))
+    assert not hasattr(model.weight, "grad_batch")
 
 
 @each_layer
@@ -108,9 +107,8 @@ def test_hooks_that_only_look_are_no_problem(layer, shape):
 
 
 @pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
-def test_an_old_style_module_hook_that_changes_the_weights_gradient_warns():
+def test_an_old_style_module_hook_that_changes_the_weights_gradient_is_refused():
     model = extend(nn.Linear(3, 2))
     model.register_backward_hook(lambda m, grads, _: (*grads[:2], 2 * grads[2]))
-    with extensions(BatchGrad()), pytest.warns(UserWarning, match=r"of parameter 'weight' do not"):
+    with extensions(BatchGrad()), pytest.raises(RuntimeError, match=r"'weight': .*would not sum"):
         model(torch.randn(4, 3)).sum().backward()
-    assert_close(model.weight.grad, 2 * model.weight.grad_batch.sum(0))

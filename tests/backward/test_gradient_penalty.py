@@ -10,8 +10,6 @@ from torch.testing import assert_close
 import torchextractx as tx
 from torchextractx.backward import BatchGrad, GradStats, extend, extensions
 
-from .oracle import loop
-
 
 def critic():
     return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
@@ -41,15 +39,13 @@ def test_grad_stats_are_those_of_the_whole_loss(inside, with_score):
         assert_close(ctx.get_metrics(by_module=True), expected)
 
 
-def test_per_sample_gradients_say_that_they_leave_the_penalty_out():
+def test_per_sample_gradients_refuse_a_penalty():
     model, x = critic(), torch.randn(5, 3, requires_grad=True)
-    rows = loop(model, model(x)[:, 0])["2.weight"]
     with extensions(BatchGrad()):
         score = extend(model)(x)
         loss = score.sum() + penalty(score, x)
-        with pytest.warns(UserWarning, match="a gradient penalty"):
+        with pytest.raises(RuntimeError, match="a gradient penalty"):
             loss.backward()
-        assert_close(model[2].weight.grad_batch, rows)
         with pytest.raises(RuntimeError, match=r"'2.weight': its whole gradient comes from"):
             penalty(model(x), x).backward()
 

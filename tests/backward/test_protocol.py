@@ -196,7 +196,7 @@ def test_remove_hooks_undoes_everything_and_extend_works_again(model):
     CTX.remove_hooks()
     for one in (model, twin):
         assert not any(m._forward_hooks or m._forward_pre_hooks for m in one.modules())
-        with pytest.warns(UserWarning, match="computed nothing"), extensions(BatchGrad()):
+        with pytest.raises(RuntimeError, match="computed nothing"), extensions(BatchGrad()):
             step(one)
         assert not seen and not hasattr(one[0].weight, "grad_batch")
     model.zero_grad()

@@ -3,14 +3,13 @@
 import pytest
 import torch
 from torch import nn
-from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchextractx as tx
 from tests.models import needs_torchscript
 from torchextractx.backward import BatchGrad, Variance, extend, extensions
 
-from .oracle import Net, check, loop, sample_losses
+from .oracle import Net, check, sample_losses
 
 
 def backward(loss):
@@ -21,46 +20,43 @@ def backward(loss):
 @pytest.mark.parametrize(
     ("layer", "strength"), [(lambda: nn.Linear(3, 3), 1e-9), (lambda: nn.PReLU(3), 1e-4)]
 )
-def test_a_weight_penalty_warns_and_leaves_the_data_term(layer, strength):
+def test_a_weight_penalty_is_refused(layer, strength):
     model, x = nn.Sequential(layer(), nn.Linear(3, 2)), torch.randn(4, 3)
-    rows = loop(model, sample_losses(model(x)))["0.weight"]
     loss = sample_losses(extend(model)(x)).sum() + strength * model[0].weight.square().sum()
-    with pytest.warns(UserWarning, match=r"of parameter '0.weight' do not sum") as caught:
+    with pytest.raises(RuntimeError, match=r"'0.weight': .*would not sum"):
         backward(loss)
-    assert [warning.filename for warning in caught] == [__file__]
-    assert_close(model[0].weight.grad_batch, rows)
-    assert_close(model[0].weight.variance, rows.var(0, unbiased=False))
+    assert not hasattr(model[0].weight, "grad_batch")
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_a_functional_use_of_a_childs_weight_warns(autocast):
+def test_a_functional_use_of_a_childs_weight_is_refused(autocast):
     def forward(m, x):
         return nn.functional.linear(m.fc(x), m.fc.weight)
 
     model = extend(Net(forward, fc=nn.Linear(3, 3)).float())
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         loss = model(torch.randn(4, 3).float()).sum()
-    with pytest.warns(UserWarning, match="'fc.weight' do not sum"):
+    with pytest.raises(RuntimeError, match=r"'fc.weight'.* would not sum"):
         backward(loss)
 
 
-def test_a_gradient_penalty_warns():
+def test_a_gradient_penalty_is_refused():
     model, x = extend(nn.Sequential(nn.Linear(3, 3), nn.Tanh())), torch.randn(4, 3)
     loss = model(x.requires_grad_()).sum()
     with extensions(retain_graph=True):
         (slope,) = torch.autograd.grad(loss, x, create_graph=True)
-    with pytest.warns(UserWarning, match=r"'0.weight'.* do not sum"):
+    with pytest.raises(RuntimeError, match=r"'0.weight'.* would not sum"):
         backward(loss + slope.square().sum())
 
 
-def test_a_recorded_loss_that_bypasses_the_owners_output_warns():
+def test_a_recorded_loss_that_bypasses_the_owners_output_is_refused():
     def forward(m, x):
         logits = x @ m.w
         tx.add_loss(m, "z", logits.square().mean())
         return logits.softmax(-1)
 
     model = extend(nn.Sequential(Net(forward, w=nn.Parameter(torch.randn(3, 2)))))
-    with tx.ExtraContext(model) as ctx, pytest.warns(UserWarning, match="'0.w' do not sum"):
+    with tx.ExtraContext(model) as ctx, pytest.raises(RuntimeError, match=r"'0.w'.* would not sum"):
         backward(sample_losses(model(torch.randn(4, 3))).sum() + ctx.get_losses()["z"])
 
 

@@ -43,12 +43,13 @@ def test_one_dict_of_weights_serves_two_networks():
     assert all(part.weight.grad is not None for part in (*together, *apart))
 
 
-@pytest.mark.parametrize("typo", ["aux_gg", "sparsity"])
-def test_a_weight_that_no_network_uses_is_still_reported(typo):
+def test_a_weight_that_no_network_uses_is_still_reported():
     model = gan()
-    with pytest.warns(UserWarning, match=f"'{typo}' matches no recorded loss") as caught:
-        train(model, model, {typo: 0.1, "aux_d": 0.2})
+    with pytest.warns(UserWarning, match="'sparsity' matches no recorded loss") as caught:
+        train(model, model, {"sparsity": 0.1, "aux_d": 0.2})
     assert len(caught) == 1
+    with pytest.raises(ValueError, match=r"'aux_gg' matches no recorded loss.*'aux_g'"):
+        train(model, model, {"aux_gg": 0.1, "aux_d": 0.2})
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def test_unread_losses_warn_once_at_the_users_line():
 
 
 @pytest.mark.parametrize(("body", "keys"), ATTRIBUTIONS)
-def test_a_term_goes_to_its_own_module_or_to_none(body, keys):
+def test_a_term_goes_to_its_own_module_or_to_the_running_one(body, keys):
     model = nn.Sequential(Script(body, child=Script(only_looks)))
     with tx.ExtraContext(model) as ctx:
         model(batch())

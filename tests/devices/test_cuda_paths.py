@@ -23,13 +23,16 @@ def cuda(monkeypatch):
 
 
 @pytest.mark.parametrize("add", [tx.add_metric, tx.add_stats])
-def test_a_captured_call_warns_unless_its_block_is_captured_too(cuda, add):
+def test_a_captured_call_is_refused_unless_its_block_is_captured_too(cuda, add):
     model, value = nn.Identity(), torch.ones(2).as_subclass(OnCuda)
     cuda["capturing"] = True
     with tx.ExtraContext(model):
         add(model, "m", value)
     cuda["capturing"] = False
-    with tx.ExtraContext(model), pytest.warns(UserWarning, match=r"\('m'\) ran while a CUDA graph"):
+    with (
+        tx.ExtraContext(model),
+        pytest.raises(RuntimeError, match=r"\('m'\) ran while a CUDA graph"),
+    ):
         cuda["capturing"] = True
         add(model, "m", value)
 

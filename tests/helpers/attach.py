@@ -56,7 +56,8 @@ def check_injected_step(model, twin, call=None, weight=0.5, factor=1.0, backward
     y, aux, size = twin.terms(x)
     (factor * (y.mean() + weight * aux)).backward()
     with tx.ExtraContext(model) as ctx:
-        total = factor * ((model if call is None else call)(x).mean() + ctx.total_loss())
+        total = (model if call is None else call)(x).mean() + ctx.total_loss()
+        total = total if factor == 1 else factor * total
         if backward_inside:
             total.backward()
         close((ctx.get_losses(), ctx.get_metrics()), ({"aux": aux}, {"size": size}))

@@ -50,9 +50,9 @@ def only_looks(self, x):
 
 
 ATTRIBUTIONS = [
-    (through_a_helper, ["chained", "kept", "either", "0/own"]),
+    (through_a_helper, ["0/chained", "0/kept", "0/either", "0/own"]),
     (fused, ["0/stored", "0/attribute"]),
     (chained, ["0/chained", "0.child/for_child"]),
     (stored, ["0/stored", "0/attribute"]),
-    (ambiguous, ["mine", "theirs"]),
+    (ambiguous, ["0/mine", "0/theirs"]),
 ]

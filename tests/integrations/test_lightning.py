@@ -266,7 +266,7 @@ class Reading(Model):
 
 def test_only_a_loss_that_counts_twice_is_reported():
     check_fit(Reading(adds=False))
-    with pytest.warns(UserWarning, match="'aux'.*counts twice"):
+    with pytest.raises(RuntimeError, match=r"'aux'.*counts twice"):
         trainer_for().fit(Reading(adds=True), loader())
     model = Reading(adds=True)
     twin = copy.deepcopy(model)
@@ -292,7 +292,7 @@ def test_a_compiled_step_may_read_the_losses_but_not_add_them(backend, whole):
 
     check_fit(Logging(adds=False), prepare=prepare)
     assert len(backend.graphs) == 1
-    with pytest.warns(UserWarning, match="'aux'.*counts twice"):
+    with pytest.raises(RuntimeError, match=r"'aux'.*counts twice"):
         trainer_for().fit(prepare(Logging(adds=True)), loader())
     model = Logging(adds=True)
     twin = copy.deepcopy(model)
@@ -703,14 +703,9 @@ def test_what_is_recorded_during_backward_is_logged():
 def test_a_loss_from_backward_is_reported_and_an_error_there_leaves_nothing_bound():
     class Late(Model):
         def on_after_backward(self):
-            if self.global_step:
-                raise ZeroDivisionError
             tx.add_loss(self, "late", self.net.layers[0].mix.bias.sum())
 
     model = Late()
-    with (
-        pytest.warns(UserWarning, match="'late' were recorded after"),
-        pytest.raises(ZeroDivisionError),
-    ):
+    with pytest.raises(RuntimeError, match="'late' were recorded after"):
         trainer_for().fit(model, loader())
     assert is_unbound(model)

@@ -1,7 +1,6 @@
 """Both trainers on two ranks that share each batch."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ from tests.models import WIDTH, batch, close, gradients
 pytestmark = pytest.mark.needs_torch(2, 8)
 
 
-def under_lightning(rank, local_output):
+def under_lightning(rank, local_output, part=False):
     import lightning.pytorch as pl
     from torch.distributed.tensor import parallel
 
@@ -33,7 +32,7 @@ def under_lightning(rank, local_output):
             y = self.net(x)
             tx.add_metric(self, "rows", len(x), op="sum")
             tx.add_metric(self, "total", y.sum(), op="sum")
-            tx.add_metric(self, "part", rank + 1, op="sum")
+            tx.add_metric(self, "part", rank * part + 1, op="sum")
             tx.add_metric(self, "peak", rank, op="max")
             tx.add_loss(self, "l1", y.abs().mean())
             return y.square().mean()
@@ -52,7 +51,7 @@ def under_lightning(rank, local_output):
     twin = copy.deepcopy(model.net)
     (twin(x).square().mean() + twin(x).abs().mean()).backward()
     quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-    with launched(rank, MASTER_PORT=1), warnings.catch_warnings(record=True) as caught:
+    with launched(rank, MASTER_PORT=1):
         trainer = pl.Trainer(
             accelerator="cpu",
             devices=WORLD,
@@ -65,14 +64,22 @@ def under_lightning(rank, local_output):
     logged = {key: value.item() for key, value in trainer.callback_metrics.items()}
     assert (logged["rows"], logged["val_rows"], steps[0]["rows"], logged["peak"]) == (8, 8, 8, 1)
     assert logged["total"] == pytest.approx(twin(x).sum().item(), rel=1e-4)
-    told = {str(w.message).split()[3] for w in caught if "share a batch" in str(w.message)}
-    assert told == {"'part'"}
 
 
 @pytest.mark.parametrize("local_output", [True, False], ids=["a plain loss", "a DTensor loss"])
 def test_lightning(ranks, local_output):
     pytest.importorskip("lightning")
     ranks(under_lightning, local_output)
+
+
+def summing_shards(rank):
+    with pytest.raises(ValueError, match="'part' differs between ranks that share a batch"):
+        under_lightning(rank, True, part=True)
+
+
+def test_a_sum_over_shards_is_refused(ranks):
+    pytest.importorskip("lightning")
+    ranks(summing_shards)
 
 
 def under_transformers(rank, folder):

@@ -287,7 +287,7 @@ def test_a_step_that_bypasses_the_accelerator_is_reported():
         def backward(self, loss):
             loss.backward()
 
-    with pytest.warns(UserWarning, match="'aux' train nothing.*accelerator.backward"):
+    with pytest.raises(RuntimeError, match=r"'aux' train nothing.*accelerator.backward"):
         trainer_for(Model(), cls=Bypassing).train()
 
 
@@ -296,7 +296,7 @@ def test_a_loss_that_counts_twice_is_reported():
         def compute_loss(self, model, *args, **kwargs):
             return super().compute_loss(model, *args, **kwargs) + tx.get_context(model).total_loss()
 
-    with pytest.warns(UserWarning, match="'aux'.*counts twice"):
+    with pytest.raises(RuntimeError, match=r"'aux'.*counts twice"):
         trainer_for(Model(), cls=Adding).train()
 
 
@@ -724,10 +724,12 @@ def test_a_trainer_that_does_not_divide_for_accumulation_is_noticed():
 
     model = Model()
     twin = copy.deepcopy(model)
-    with pytest.warns(UserWarning, match="not divided for gradient accumulation"):
+    with pytest.raises(RuntimeError, match="not divided for gradient accumulation"):
         trainer_for(model, {"aux": 0.5}, Ours, max_steps=1).train()
-    for share, rows in zip((1 / 3, 1, 1), WINDOWS[0], strict=True):
+    with tx.inject_losses(model, {"aux": 0.5}, scale=1):  # as the error advises
+        trainer_for(model, None, Ours, max_steps=1).train()
+    for rows in WINDOWS[0]:
         loss, aux, _ = twin.terms(rows)
-        (loss + share * 0.5 * aux).backward()
+        (loss + 0.5 * aux).backward()
     torch.optim.SGD(twin.parameters(), RATE).step()
     check_parameters(model, twin)

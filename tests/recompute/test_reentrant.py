@@ -120,7 +120,7 @@ def test_a_loss_that_only_one_pass_records_is_reported(first_pass):
     report = pytest.raises(RuntimeError, match=r"'z'.*did not repeat")
     with tx.ExtraContext(model) as ctx:
         total = reentrant(model, batch(requires_grad=True)).sum() + ctx.total_loss()
-    with report if first_pass else pytest.warns(UserWarning, match="'z' was recorded only when"):
+    with report if first_pass else pytest.raises(RuntimeError, match="'z' was recorded only when"):
         total.backward()
 
 
@@ -131,7 +131,7 @@ def test_a_teacher_pass_inside_the_checkpoint_is_reported():
         return model(x)
 
     model = Layer()
-    with tx.ExtraContext(model) as ctx, pytest.warns(UserWarning, match="'aux'.*under no_grad"):
+    with tx.ExtraContext(model) as ctx, pytest.raises(RuntimeError, match=r"'aux'.*under no_grad"):
         (reentrant(both, batch(requires_grad=True)).sum() + ctx.total_loss()).backward()
 
 
@@ -162,14 +162,17 @@ def test_a_shared_tensor_gets_its_gradient(decoder_too):
 def test_a_shared_tensor_whose_gradient_is_lost_is_reported():
     model = Encoder()
     with (
-        pytest.warns(UserWarning, match=r"put\('skip'\).*did not arrive"),
+        pytest.raises(RuntimeError, match=r"put\('skip'\).*did not arrive"),
         tx.ExtraContext(model) as ctx,
     ):
         reentrant(model, batch(requires_grad=True))
         ctx["skip"][0].sum().backward()
         ctx.clear()
     model.pack = lambda skip: [skip]
-    with pytest.warns(UserWarning, match=r"put\('skip'\).*key of its own"), tx.ExtraContext(model):
+    with (
+        pytest.raises(RuntimeError, match=r"put\('skip'\).*key of its own"),
+        tx.ExtraContext(model),
+    ):
         reentrant(model, batch(requires_grad=True)).sum().backward()
 
 
@@ -198,11 +201,7 @@ def test_any_other_function_reports_the_lost_gradient(style, method):
         return x * 2
 
     model, message = Script(body), rf"{method}\('z'\) ran in the forward of an autograd.Function"
-    told = (
-        pytest.warns(match=message)
-        if method == "put"
-        else pytest.raises(RuntimeError, match=message)
-    )
+    told = pytest.raises(RuntimeError, match=message)
     with tx.ExtraContext(model) as ctx, told:
         function_around(model, style)(batch(requires_grad=True))
         {**ctx.get_losses(), **ctx.get_outputs()}.get("z", ctx.get("z")).sum().backward()

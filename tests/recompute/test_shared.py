@@ -95,7 +95,7 @@ def test_an_appended_tensor_that_loses_its_gradient_is_reported(make, items_of):
 
     options = lambda ctx: ctx.put("k", make()), lambda ctx: sum(items_of(ctx["k"])).sum()
     compare(body, non_reentrant, *options)
-    with pytest.raises(UserWarning, match=r"put\('k'\) shares a tensor that gets no gradient"):
+    with pytest.raises(RuntimeError, match=r"put\('k'\) shares a tensor that gets no gradient"):
         compare(body, reentrant, *options)
 
 
@@ -141,7 +141,10 @@ def test_a_running_sum_with_plus_equals(wrap, start):
 @each_kind
 def test_a_large_tensor_that_is_changed_in_place_is_reported(wrap):
     model = Script(lambda self, x: (x * tx.get_context(self)["k"].add_(1).mean()).sin())
-    with tx.ExtraContext(model) as ctx, pytest.warns(UserWarning, match="'k' has been changed in"):
+    with (
+        tx.ExtraContext(model) as ctx,
+        pytest.raises(RuntimeError, match="'k' has been changed in"),
+    ):
         ctx["k"] = memory = torch.zeros(5000)
         wrap(model, batch(requires_grad=True)).sum().backward()
     assert memory.mean() == 1
@@ -206,7 +209,7 @@ def test_a_tap_under_with_extras_is_put_back(wrap, with_context):
 def test_extras_cannot_leave_a_reentrant_checkpoint():
     model = Script(lambda self, x: tx.add_loss(self, "z", x.sum()) or x.sin())
     y, _ = reentrant(tx.with_extras(model), batch(requires_grad=True))
-    with pytest.warns(UserWarning, match="losses from with_extras get no gradient"):
+    with pytest.raises(RuntimeError, match="losses from with_extras get no gradient"):
         y.sum().backward()
 
 

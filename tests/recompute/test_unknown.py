@@ -84,11 +84,11 @@ def test_a_forward_without_a_context_is_rerun_without_one():
     close(gradients(model), gradients(twin))
 
 
-def test_asking_for_a_context_that_has_closed_warns():
+def test_asking_for_a_context_that_has_closed_is_refused():
     model = Script(lambda self, x: x * (2 if tx.get_context(self).active else 1))
     with tx.ExtraContext(model):
         y = Offloading.apply(model, batch(requires_grad=True))
-    with pytest.warns(UserWarning, match="no longer `active`"):
+    with pytest.raises(RuntimeError, match="`active` in a Script"):
         y.sum().backward()
 
 

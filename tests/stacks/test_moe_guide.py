@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import torchextractx as tx
 from tests.helpers.project import ROOT, python_in
 from tests.integrations.oracle import chunks, run_example
-from tests.models import close
+from tests.models import close, gradients
 from tests.stacks.mixtral import RATE, ROUTERS, SGD, mixtral, trained, with_lora
 
 transformers = pytest.importorskip("transformers", minversion="5")
@@ -133,3 +133,17 @@ def test_the_example(capsys):
     run_example("fine_tune_moe.py")
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", capsys.readouterr().out)]
     assert len(losses) == 8 and losses[3] < losses[0] / 2 and losses[7] < losses[4] / 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_step_balance_with_a_second_forward_is_the_same_under_checkpoints(guide, reentrant):
+    twin, batches = mixtral().train(), torch.randint(16, (2, 2, 6))
+    model = copy.deepcopy(twin)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for net in (twin, model):
+        tx.tap(net, "*.mlp.gate", losses={"balance": guide["step_balance"]})
+        with tx.ExtraContext(net) as ctx:
+            ctx["batch"] = {"attention_mask": torch.ones(2, 6)}
+            main = sum(net(ids, labels=ids, use_cache=False).loss for ids in batches)
+            (main + ctx.total_loss()).backward()
+    close(gradients(model), gradients(twin))

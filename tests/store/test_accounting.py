@@ -122,9 +122,8 @@ def test_training_on_old_terms_again_names_pop_loss(read):
         model(tensor(0.0))
         read(ctx).backward()
         model(tensor(0.0))
-        with pytest.warns(UserWarning, match="'open' are trained again.*pop_loss") as caught:
+        with pytest.raises(RuntimeError, match=r"'open' are trained again.*pop_loss"):
             read(ctx).backward()
-    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
@@ -135,7 +134,7 @@ def test_both_reads_may_come_before_the_first_backward(read):
             model(tensor(0.0))
             totals.append(read(ctx))
     totals[0].backward()
-    with pytest.warns(UserWarning, match="pop_loss"):
+    with pytest.raises(RuntimeError, match="pop_loss"):
         totals[1].backward()
 
 
@@ -164,14 +163,12 @@ def test_a_weight_of_zero_keeps_the_graph_and_does_not_count_as_training():
             assert model.gate.grad == 2 * weight
 
 
-def test_a_weight_for_an_injected_loss_has_no_effect_and_says_so():
+def test_a_weight_for_an_injected_loss_must_go_to_the_injection():
     model = Gate()
-    tx.inject_losses(model)
-    with pytest.warns(UserWarning, match="'open' has no effect.*inject_losses") as caught:
-        for _ in range(2):
-            with tx.ExtraContext(model) as ctx:
-                (model(tensor(0.0)) + ctx.total_loss({"open": 5})).backward()
-    assert (len(caught), model.gate.grad) == (1, 2)
+    with tx.inject_losses(model), tx.ExtraContext(model) as ctx:
+        model(tensor(0.0)).backward()
+        with pytest.raises(ValueError, match=r"'open' has no effect.*inject_losses"):
+            ctx.total_loss({"open": 5})
 
 
 def test_a_weight_whose_loss_is_absent_for_a_reason_is_no_stray():
