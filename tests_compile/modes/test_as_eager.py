@@ -113,7 +113,7 @@ def test_a_compiled_backward_is_one_graph(compiler, reads):
 
 def test_training_twice_is_reported_under_a_compiled_backward(compiler):
     model = Stack()
-    with pytest.warns(UserWarning, match="trained again"), tx.ExtraContext(model) as ctx:
+    with pytest.raises(RuntimeError, match="trained again"), tx.ExtraContext(model) as ctx:
         for _ in range(2):
             compiled_backward(model(batch()).sum() + ctx.total_loss(), compiler, retain_graph=True)
 

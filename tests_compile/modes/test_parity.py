@@ -41,29 +41,12 @@ def test_without_a_context_a_term_changes_no_gradient(compiler, record):
     assert model[1].critic.weight.grad is None
 
 
-def test_an_output_that_the_objective_leaves_out_is_reported_once(compiler):
-    model = Masked(6, 6)
-    with pytest.warns(UserWarning, match=r"'log_p' is not part.*\.detach\(\)") as caught:
-        for _ in range(2):
-            with tx.ExtraContext(model):
-                compiler(model)(batch()).sum().backward()
-    assert [warning.filename for warning in caught] == [__file__]
-
-
-def test_outputs_that_cannot_poison_a_gradient_are_not_reported(compiler):
-    def body(self, x):
-        hidden = self.layer.mix(x)
-        y = hidden.sin()
-        for name, value in {"x": x, "hidden": hidden, "y": y, "shown": y.exp().detach()}.items():
-            tx.add_output(self, name, value)
-        tx.add_output(self, "trained", y.cos())
-        return y
-
-    model = Script(body, layer=Layer())
-    with tx.ExtraContext(model) as ctx:
-        y = compiler(model)(batch(requires_grad=True))
-        (y + ctx.get_outputs()["trained"]).sum().backward()
-    assert model.layer.mix.weight.grad.isfinite().all()
+def test_an_output_that_the_objective_leaves_out_changes_no_gradient(compiler):
+    (model, twin), x = with_twin(Masked(6, 6)), batch()
+    for net, call in [(twin, twin), (model, compiler(model))]:
+        with tx.ExtraContext(net):
+            call(x).sum().backward()
+    close(gradients(model), gradients(twin))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])

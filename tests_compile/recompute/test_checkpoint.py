@@ -132,7 +132,7 @@ def test_a_compiled_module_that_an_unknown_function_runs_again(compiler):
 
 def test_a_tensor_that_compiled_code_appends_is_reported(compiler):
     model = Script(lambda self, x: tx.get_context(self)["k"].append(x.cos()) or x.sin())
-    with tx.ExtraContext(model) as ctx, pytest.warns(UserWarning, match=r"put\('k'\) shares"):
+    with tx.ExtraContext(model) as ctx, pytest.raises(RuntimeError, match=r"put\('k'\) shares"):
         ctx["k"] = []
         reruns.reentrant(compiler(model), batch(requires_grad=True)).sum().backward()
 

@@ -104,7 +104,7 @@ def test_training_on_old_terms_again_is_reported(compiler, read):
             (y if read == "in the graph" else y + ctx.total_loss()).backward(retain_graph=True)
 
         train()
-        with pytest.warns(UserWarning, match="pop_loss"):
+        with pytest.raises(RuntimeError, match="pop_loss"):
             train()
 
 
