@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install --quiet torch==$(TORCH)
 # share that build, and redo it for each other.
 DEEPSPEED_ENV := PATH="$(abspath $(BIN)):$$PATH" TORCH_EXTENSIONS_DIR="$(abspath .venv/extensions)"
 
-.PHONY: demo demo-monitor test test-device test-backward-thread test-stacks lint bench
+.PHONY: demo demo-monitor test test-device test-backward-thread test-gpu-kernels test-stacks lint bench
 
 demo: .venv/with-demo
 	$(BIN)/python examples/mixture_of_experts.py $(ARGS)
@@ -26,6 +26,11 @@ test-device: .venv/with-dev
 test-backward-thread: .venv/with-dev
 	$(PYTEST) --backward-on-thread -m "not network" \
 		$(addprefix tests_compile/,attach backward recompute) $(ARGS)
+
+# Triton lies in a folder of its own, since torch behaves differently once it can import it.
+test-gpu-kernels: .venv/with-dev .venv/triton
+	TRITON_INTERPRET=1 PYTHONPATH=.venv/triton $(BIN)/python -m pytest \
+		tests_compile/attach/test_float16.py $(ARGS)
 
 test-stacks: .venv/with-deepspeed
 	$(DEEPSPEED_ENV) $(BIN)/python -m pytest tests/stacks $(ARGS)
@@ -66,3 +71,6 @@ endif
 	$(DEEPSPEED_ENV) DS_ACCELERATOR=cpu $(BIN)/python -c \
 		"from deepspeed.comm.torch import build_shm_op; build_shm_op()"
 	touch $@
+
+.venv/triton: | .venv/with-dev
+	$(BIN)/pip install --quiet --no-deps --target $@ "triton==3.7.*"

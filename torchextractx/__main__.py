@@ -9,7 +9,7 @@ import sys
 import torch
 
 import torchextractx as tx
-from torchextractx._installation import FEATURES, WAYS, check, obstacle_to_compiling
+from torchextractx._installation import CHECKS, obstacle_to_compiling
 
 
 def _accelerator() -> str:
@@ -37,12 +37,12 @@ def _main(arguments: list[str] | None = None) -> int:
     )
     outcomes = []
     for backend in (None, options.backend):
-        for feature, way in [(feature, way) for feature in FEATURES for way in WAYS]:
-            print(f"{backend or 'uncompiled'}: {feature}, {way} ... ", end="", flush=True)
+        for name, check in CHECKS.items():
+            print(f"{backend or 'uncompiled'}: {name} ... ", end="", flush=True)
             outcome = f"skipped: {obstacle}" if backend and obstacle else "ok"
             try:
                 if outcome == "ok":
-                    check(feature, way, device, backend)
+                    check(device, backend)
             except Exception as error:
                 outcome = f"FAILED: {type(error).__name__}: {_first_line(error)}"
             print(outcome, flush=True)

@@ -29,6 +29,11 @@ class _Layer(nn.Linear):
         return y
 
 
+class _Square(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x * x
+
+
 class _Model(nn.Module):
     def __init__(self, reentrant: bool | None) -> None:
         super().__init__()
@@ -52,7 +57,7 @@ def _by_hand(twin: _Model, x: Tensor, gain: float) -> list[Tensor]:
     return outputs
 
 
-def check(feature: str, way: str, device: torch.device, backend: str | None) -> None:
+def _check_feature(feature: str, way: str, device: torch.device, backend: str | None) -> None:
     """Raises if a value or a gradient differs from the twin's."""
     torch.manual_seed(0)
     twin, x = _Model(WAYS[way]), torch.randn(3, 4, requires_grad=True)
@@ -92,7 +97,25 @@ def _check_observed(ctx: tx.ExtraContext, outputs: list[Any]) -> None:
         _close(stats[f"layers.0/{name}"].rms, value.square().mean().sqrt().item())
 
 
-def _compiled(model: _Model, backend: str | None) -> Callable[[Tensor], Tensor]:
+def _check_float16(device: torch.device, backend: str | None) -> None:
+    """A compiler keeps a float16 value in float32 inside a kernel, where it does not overflow."""
+    model = nn.Sequential(_Square(), nn.Identity())
+    x = torch.tensor([1e-5, 1.0, 300.0, -400.0], dtype=torch.float16, device=device)
+    with tx.monitor(model, "0"), tx.ExtraContext(model) as ctx:
+        _compiled(model, backend)(x)
+        row = ctx.get_stats()["0/output"]
+    _close((row.nonfinite, row.zeros, row.absmax), (2, 0.25, 1.0))
+
+
+# Each raises if its result on the device, with the backend or uncompiled, is not the right one.
+CHECKS: dict[str, Callable[[torch.device, str | None], None]] = {
+    f"{feature}, {way}": functools.partial(_check_feature, feature, way)
+    for feature in FEATURES
+    for way in WAYS
+} | {"statistics in float16": _check_float16}
+
+
+def _compiled(model: nn.Module, backend: str | None) -> Callable[[Tensor], Tensor]:
     if backend is None:
         return model
     torch.compiler.reset()

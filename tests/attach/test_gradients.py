@@ -71,13 +71,22 @@ def test_a_parameter_gets_each_calls_own_backward_and_keeps_no_hook():
     assert not model.bias._backward_hooks
 
 
-def test_a_frozen_module_with_several_outputs_warns():
-    model = Inner(router).requires_grad_(False)
-    with tx.tap(model, "", gradients="h"), tx.ExtraContext(model):
-        with torch.no_grad():
-            model(batch())
-        with pytest.warns(UserWarning, match="'h' has no graph.*requires_grad_"):
-            model(batch())
+def test_a_frozen_module_with_several_outputs_gives_the_whole_gradient():
+    model, x = Inner(router).requires_grad_(False), batch()
+    logits = model.linear(x).requires_grad_()
+    (logits * logits.softmax(-1)).sum().backward()
+    with tx.tap(model, "", gradients="h"), tx.ExtraContext(model) as ctx:
+        torch.mul(*model(x)).sum().backward()
+        close(ctx.get_gradients()["h"], [logits.grad])
+    assert not x.requires_grad
+
+
+def test_a_frozen_module_with_several_outputs_and_no_floating_input_is_refused():
+    model = Inner(lambda self, ids: router(self, ids.float())).requires_grad_(False)
+    with tx.tap(model, "", gradients="h"), tx.ExtraContext(model) as ctx:
+        torch.mul(*model(batch().long())).sum().backward()
+        with pytest.raises(RuntimeError, match=r"'h' cannot be seen whole.*requires_grad_"):
+            ctx.get_gradients()
 
 
 @pytest.mark.parametrize("kind", ["none", "non-reentrant"])
@@ -109,7 +118,7 @@ def test_a_vectorized_jacobian_is_right_and_its_gradient_is_refused():
     model, x = nn.Linear(6, 2), torch.randn(6)
     with tx.tap(model, "", gradients="h"), tx.ExtraContext(model) as ctx:
         close(torch.autograd.functional.jacobian(model, x, vectorize=True), model.weight)
-        with pytest.raises(RuntimeError, match="'h' cannot be kept from a batched backward"):
+        with pytest.raises(RuntimeError, match="'h' cannot be seen whole: it came from a batched"):
             ctx.get_gradients(allow_unused=True)
 
 

@@ -186,17 +186,20 @@ def test_a_tap_added_between_forward_and_backward_changes_nothing(reentrant, ear
 
 
 @pytest.mark.filterwarnings("ignore:Converting mask without torch.bool")  # torch 2.0's own doing
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("tap_first", [True, False])
 def test_a_padded_encoder_gives_plain_tensors(tap_first):
     layer = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
     model, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 3, 6)
     mask = {"src_key_padding_mask": torch.tensor([[False, False, True], [False] * 3])}
     expected, before = model.layers[0](x, **mask), state_of(model)
+    with torch.no_grad():
+        untapped = model(x, **mask)
     early = tx.tap(model, "layers.0", outputs="h") if tap_first else None
     with torch.no_grad(), tx.ExtraContext(model) as ctx:
         with early or tx.tap(model, "layers.0", outputs="h"):
-            model(x, **mask)
-        close(ctx.get_outputs()["h"][0], expected)
+            close(model(x, **mask), untapped)
+        close(ctx.get_outputs()["h"][0], expected * ~mask["src_key_padding_mask"][..., None])
     with torch.no_grad():
         close(tx.extract(model, "layers.0")(x, **mask)["layers.0"], expected)
     assert state_of(model) == before

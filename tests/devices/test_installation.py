@@ -22,8 +22,8 @@ def run(monkeypatch, capsys, pytestconfig):
 def test_it_lists_what_passed_and_what_was_skipped(run):
     status, printed = run()
     assert status == 0 and f"torch {torch.__version__}" in printed
-    assert printed.count("skipped: no compiler here") == 9
-    assert printed.endswith("9 passed, 0 failed, 9 skipped\n")
+    assert printed.count("skipped: no compiler here") == 10
+    assert printed.endswith("10 passed, 0 failed, 10 skipped\n")
 
 
 @pytest.mark.parametrize(

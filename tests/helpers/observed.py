@@ -185,7 +185,8 @@ def check_row(row, *tensors):
 
 def check_rows(stats, seen, name="output"):
     """`seen` is what `retained` returned, after backward."""
-    assert set(stats) == {f"{path}/{name}{end}" for path in seen for end in ("", ".grad")}
+    first = {key for key in stats if "output.1" not in key}
+    assert first == {f"{path}/{name}{end}" for path in seen for end in ("", ".grad")}
     for path, outputs in seen.items():
         check_row(stats[f"{path}/{name}"], *outputs)
         check_row(stats[f"{path}/{name}.grad"], *[output.grad for output in outputs])

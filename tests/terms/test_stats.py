@@ -130,7 +130,7 @@ def test_the_summary_lists_statistics():
         assert " ".join(ctx.summary().split()[5:]) == "x - stats 1 absmax 3 <- non-finite"
 
 
-@pytest.mark.parametrize("value", [1.0, None, torch.arange(3), torch.ones(1, dtype=torch.cfloat)])
+@pytest.mark.parametrize("value", [1.0, None, torch.arange(3)])
 def test_a_value_that_is_no_floating_tensor(value):
     with pytest.raises(TypeError, match=r"add_stats\('x'\) needs a floating-point tensor"):
         stats_of(value)
@@ -164,9 +164,13 @@ def test_the_plot_shows_each_cell_and_marks_the_bad_ones():
     pytest.importorskip("matplotlib")
     history = history_of(3, [30, 0, 10])
     values, gradients = tx.plot_stats(history).axes[:2]
-    sizes, marks = (mesh.get_array().reshape(3, 3) for mesh in values.collections)
+    sizes, marks = values.collections[0].get_array().reshape(3, 3), values.collections[1]
     assert sizes[2, 1] == history[10]["2/output"].rms
-    assert marks.mask.tolist() == [[True, True, False]] * 3
+    assert [path.contains_point((30, y)) for y, path in enumerate(marks.get_paths())] == [True] * 3
+    zeros = tx.plot_stats(history, "zeros").axes[0].collections[0].get_array().reshape(3, 3)
+    assert zeros[2, 1] == history[10]["2/output"].zeros
+    with pytest.raises(ValueError, match="one of rms, absmax"):
+        tx.plot_stats(history, "count")
     assert (
         gradients.collections[0].get_array().reshape(3, 3)[0, 0] == history[0]["0/output.grad"].rms
     )

@@ -107,11 +107,12 @@ def test_an_input_that_the_graph_then_changes_is_refused(compiler):
             ctx.get_gradients()
 
 
-def test_a_tap_outside_the_graph_that_used_its_tensor_warns(compiler):
+def test_a_tap_outside_the_graph_that_used_its_tensor_is_refused(compiler):
     model = Inner(compiler(router))
-    with tx.tap(model, "", gradients="h"), tx.ExtraContext(model):  # noqa: SIM117
-        with pytest.warns(UserWarning, match=r"gradients='h'\) lies outside the compiled graph"):
-            model(batch())
+    with tx.tap(model, "", gradients="h"), tx.ExtraContext(model) as ctx:
+        torch.mul(*model(batch())).sum().backward()
+        with pytest.raises(RuntimeError, match="cannot be seen whole: a compiled graph"):
+            ctx.get_gradients()
 
 
 def test_a_penalty_on_a_compiled_gradient_is_refused(compiler):
@@ -131,7 +132,7 @@ def test_a_batched_backward_is_refused():
     with tx.tap(model, "0", gradients="h"), tx.ExtraContext(model) as ctx:
         y = torch.compile(model, backend="aot_eager")(x)
         torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
-        with pytest.raises(RuntimeError, match="'h' cannot be kept from a batched"):
+        with pytest.raises(RuntimeError, match="'h' cannot be seen whole: it came from a batched"):
             ctx.get_gradients()
 
 

@@ -36,9 +36,10 @@ def test_each_layout(compiler, layout, part):
 def test_a_view_with_uses_on_both_sides_of_a_graph_is_reported(compiler):
     model = Script(lambda self, x: (view := x.transpose(0, 1), view.exp()))
     with tx.monitor(model), tx.ExtraContext(model) as ctx:
-        with pytest.warns(UserWarning, match=r"monitor\(\) leaves out a gradient"):
+        with pytest.warns(UserWarning, match="no row 'output.grad'"):
             sum(compiler(model)(2 * sequences())).sum().backward()
-        assert list(ctx.get_stats()) == ["output"]
+        assert list(ctx.get_stats()) == ["output", "output.1", "output.1.grad"]
+        assert "No row for 'output.grad': a compiled graph" in repr(ctx.get_stats())
 
 
 def test_a_graph_may_return_several_slices_of_a_linear_layers_output(compiler):

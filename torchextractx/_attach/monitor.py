@@ -12,15 +12,16 @@ from torchextractx._python.models import Model, as_module
 def monitor(model: Model, where: Where = "*", *, inputs: bool = False) -> Handle:
     """Record statistics of each chosen module's output, and of the gradient there.
 
-    It calls `add_stats` on the output's first floating tensor, under the name `"output"`. A module
-    that has no such tensor, or never runs, is passed over. Read the result with `ctx.get_stats()`.
+    Each floating or complex tensor in the output has a row: the first is `"output"`, and the others
+    go by their places, such as `"output.1"` or `"output.logits"`. A module that has no such tensor,
+    or never runs, is passed over.
+    Read the result with `ctx.get_stats()`.
 
     Args:
         model: The model. Paths are relative to it.
         where: As for `tap`. By default, every module.
         inputs: Do the same for the first floating argument, under `"input"`. Its gradient is only
-            the part that flows back through the module. Summing that part first can change how
-            the model's gradients are rounded.
+            the part that flows back through the module.
 
     Returns:
         A handle. Its `remove()`, or the end of a `with` block on it, removes the monitor.

@@ -5,15 +5,16 @@ autograd rebuilds its history from its base, and later uses no longer pass that 
 common: a `Linear` on three axes returns a view, and `ReLU(inplace=True)` changes it.
 
 So a view's base gets a hook too, and the version counter says in backward which of the two has the
-whole gradient. The catch: after such a change, the gradient includes the base's other uses of the
-same elements. This file can go if torch ever keeps a view's hooks when it rebuilds its history.
+whole gradient. If the base has had other uses too, neither has.
+
+This file can go if torch ever keeps a view's hooks when it rebuilds its history.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, strided
@@ -21,63 +22,59 @@ from torch.fx.traceback import has_preserved_node_meta
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
+from torchextractx._torch.edges import Edge, edge_to, user_of, users_of
 from torchextractx._torch.tracers import current_trace, dispatch_modes
 
-Receive: TypeAlias = Callable[[Tensor], None]
+# Gets a gradient, or else the reason why it cannot be seen whole.
+Receive: TypeAlias = Callable[[Tensor | str], None]
 # Puts a hook on a tensor. The hook calls the function with each gradient that is not None.
 Register: TypeAlias = Callable[[Tensor, Receive], RemovableHandle]
 
+_CHANGED_VIEW = "it is a view that was later changed in place, and its base has other uses"
 
-_UNFOLLOW = "torchextractx_unfollow"
 
-
-def on_gradient(value: Tensor, receive: Receive, register: Register, is_lent: bool = False) -> None:
+def on_gradient(value: Tensor, receive: Receive, register: Register) -> list[RemovableHandle]:
     """Have each backward call `receive` with the gradient at `value` as it is now.
 
-    The hooks hold no memory of `value`. `is_lent` says that it is a view made for one module's
-    forward alone. Call `end_loan` once that forward has returned.
+    The hooks hold no memory of `value`.
     """
     if not can_follow_base(value):
-        register(value, receive)
-        return
-    witnesses, version = [_witness(value)], value._version
+        return [register(value, receive)]
+    witness, version, steps = _witness(value), value._version, _steps_to_base(value)
+    cut = cutter_for(value)
 
-    def has_changed() -> bool:
-        return bool(witnesses) and witnesses[0]._version != version
+    def at_view(gradient: Tensor | str) -> None:
+        if witness._version == version:
+            receive(gradient)
 
-    def unfollow() -> None:
-        if not has_changed():
-            witnesses.clear()
+    def at_base(gradient: Any) -> None:
+        if witness._version != version:
+            users = [(user, own) for edge, own in steps for user in users_of(edge)]
+            is_whole = all(user.changes_a_view or user.identity == own for user, own in users)
+            receive(cut(gradient) if is_whole else _CHANGED_VIEW)
 
-    on_base_gradient(value, receive, register, has_changed)
-    register(value, lambda gradient: None if has_changed() else receive(gradient))
-    if is_lent:
-        vars(value)[_UNFOLLOW] = unfollow
-
-
-def end_loan(view: Tensor) -> None:
-    """`view` has had its last use, so a later change of its base no longer concerns its hook."""
-    if _UNFOLLOW in vars(view):
-        vars(view).pop(_UNFOLLOW)()
+    return [register(base_of(value), at_base), register(value, at_view)]
 
 
-def on_base_gradient(
-    view: Tensor, receive: Receive, register: Register, wanted: Callable[[], bool] = lambda: True
-) -> None:
-    """Have each backward call `receive` with the part of the base's gradient that `view` covers."""
-    base = view._base
-    assert base is not None
-    shape, reshaped = view.shape, _is_reshaped(view, base)
+def _steps_to_base(view: Tensor) -> list[tuple[Edge, int]]:
+    """The edges of the tensors that `view` was taken from, each with the user that took it."""
+    node: Any = view.grad_fn
+    steps = []
+    while node is not base_of(view).grad_fn and node is not None and node.next_functions:
+        parent, index = node.next_functions[0]
+        steps.append((edge_to(parent, index), user_of(node).identity))
+        node = parent
+    return steps
+
+
+def cutter_for(view: Tensor) -> Callable[[Tensor], Tensor]:
+    """A function that takes from the base's gradient the part that `view` covers."""
+    base, shape = base_of(view), view.shape
+    if _is_reshaped(view, base):
+        return lambda gradient: gradient.reshape(shape)
     whole = base.size(), base.stride()
     part = view.size(), view.stride(), view.storage_offset() - base.storage_offset()
-
-    def at_base(gradient: Tensor) -> None:
-        if wanted() and reshaped:
-            receive(gradient.reshape(shape))
-        elif wanted():
-            receive(gradient.new_empty_strided(*whole).copy_(gradient).as_strided(*part))
-
-    register(base, at_base)
+    return lambda gradient: gradient.new_empty_strided(*whole).copy_(gradient).as_strided(*part)
 
 
 def can_follow_base(value: Tensor) -> bool:

@@ -1,0 +1,117 @@
+"""Who uses a tensor, read off the autograd graph, and the gradient that comes from some of them.
+
+An *edge* is the place in the graph where all gradients for one tensor are added up. Reading the
+nodes that lead there lets an observer follow a part of that sum without giving the model a view.
+
+This file can go if the engine ever tells a hook which nodes its gradient came from.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from torchextractx._torch.autograd import graph_task_id, is_compiled_node, nodes_behind
+
+# The functions that start a pass, with the names of their roots and of the roots' gradients.
+_STARTS = {
+    torch.autograd.backward.__code__: ("tensors", "grad_tensors"),
+    torch.autograd.grad.__code__: ("outputs", "grad_outputs"),
+}
+
+# A node's `metadata` stands for the node, whose Python object comes and goes. A hook that held the
+# node itself would close a cycle that is never freed.
+Edge: TypeAlias = tuple[int, int]
+
+
+class Pass(NamedTuple):
+    roots: list[Tensor]
+    gradients: list[Tensor]
+
+
+class User(NamedTuple):
+    """A node that hands a gradient to an edge."""
+
+    identity: int
+    number: int  # grows as the forward runs
+    changes_a_view: bool
+
+
+def running_passes() -> list[Pass]:
+    """The calls of backward around this hook, the innermost first.
+
+    The engine does not tell a hook its roots, so they are read off the call stack. For a device,
+    the outermost call waits on another thread.
+    """
+    tops = [sys._getframe()]
+    if isinstance(threading.current_thread(), threading._DummyThread):
+        tops += [top for key, top in sys._current_frames().items() if key != threading.get_ident()]
+    frames = [frame for top in tops for frame, _ in traceback.walk_stack(top)]
+    return [
+        Pass(*[_tensors(frame.f_locals[name]) for name in _STARTS[frame.f_code]])
+        for frame in frames
+        if frame.f_code in _STARTS
+    ]
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    items = value if isinstance(value, tuple | list) else [value]
+    return [item for item in items if isinstance(item, Tensor)]
+
+
+def edge_to(node: Any, index: int) -> Edge:
+    return id(node.metadata), index
+
+
+def user_of(node: Any) -> User:
+    return User(id(node.metadata), node._sequence_nr(), node.name().endswith("CopySlices"))
+
+
+def next_number() -> int:
+    """The `User.number` of the next node that this thread makes."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+_latest: dict[int, dict[Edge, list[User]]] = {}  # by the number of its backward pass
+
+
+def users_of(edge: Edge) -> list[User]:
+    """In the running backward pass. The first call in a pass walks its graph."""
+    if (users := _latest.get(task := graph_task_id())) is None:
+        users = {}
+        for node in nodes_behind([root for each in running_passes() for root in each.roots]):
+            for parent, index in node.next_functions:
+                if parent is not None:
+                    users.setdefault(edge_to(parent, index), []).append(user_of(node))
+        _latest.clear()
+        _latest[task] = users
+    return users.get(edge, [])
+
+
+def each_use(
+    outputs: Iterable[Tensor], since: int, visit: Callable[[Any, int, Any, int], None]
+) -> None:
+    """`visit(node, position, parent, index)` for the nodes behind `outputs`, from `since` on."""
+    pending: list[Any] = [tensor.grad_fn for tensor in outputs]
+    seen = set()
+    for node in pending:
+        if node is not None and node not in seen and node._sequence_nr() >= since:
+            seen.add(node)
+            for position, (parent, index) in enumerate(node.next_functions):
+                if parent is not None:
+                    visit(node, position, parent, index)
+                    pending.append(parent)
+
+
+def has_other_outputs(node: Any) -> bool:
+    """Whether this is a compiled graph with several results that have a gradient. It may have
+    computed one from another, and a hook outside would miss that use."""
+    if not is_compiled_node(node):
+        return False
+    return sum(info.requires_grad for info in node._forward_cls.metadata.output_info) > 1

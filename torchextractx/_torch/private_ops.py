@@ -1,0 +1,50 @@
+"""Ops that only this package puts into graphs. No saved program holds one.
+
+By default such an op runs above autograd while AOTAutograd traces, and leaves only what it
+computes. Torch caches a compiled graph under the names of its ops, and would go on running what an
+earlier release computed. So each name ends in a hash of the code behind the ops.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+from importlib import resources
+from typing import Any
+
+import torch
+
+from torchextractx._torch.frames import inline_only
+from torchextractx._torch.tracers import keep_through_dead_code_elimination
+
+_FILES = (
+    "_store/gradients.py",
+    "_store/tickets.py",
+    "_terms/moments.py",
+    "_torch/argument_hooks.py",
+    "_torch/edges.py",
+    "_torch/gradient_hooks.py",
+    "_torch/unused_outputs.py",
+)
+_HASH = zlib.crc32(b"".join((resources.files("torchextractx") / f).read_bytes() for f in _FILES))
+_library = torch.library.Library("torchextractx", "FRAGMENT")
+
+
+def define_private(
+    schema: str,
+    function: Callable[..., object],
+    *keys: str,
+    fake: Callable[..., object] | None = None,
+) -> Callable[..., Any]:
+    stem, _, signature = schema.partition("(")
+    name = f"{stem}_{_HASH:08x}"
+    if hasattr(torch.Tag, "cudagraph_unsafe"):  # a CUDA graph would replay no Python
+        _library.define(f"{name}({signature}", tags=(torch.Tag.cudagraph_unsafe,))
+    else:
+        _library.define(f"{name}({signature}")
+    for key in keys or ["CompositeImplicitAutograd"]:
+        _library.impl(name, inline_only(function), key)
+    op = getattr(torch.ops.torchextractx, name).default
+    if fake is not None and hasattr(torch.library, "register_fake"):
+        torch.library.register_fake(op, fake, lib=_library)
+    return keep_through_dead_code_elimination(op)
