@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test-device, test-backward-thread, test-stacks]
+        target: [lint, test-device, test-backward-thread, test-gpu-kernels, test-stacks]
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6
@@ -47,3 +47,15 @@ jobs:
       - run: pip install "${{ matrix.torch }}" --index-url "$CPU_WHEELS"
       - run: pip install "${{ matrix.torch }}" "${{ matrix.numpy }}" --editable ".[${{ matrix.extras }}]"
       - run: python -m pytest -n 2 --dist loadfile
+
+  oldest-trainers:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: pip install torch==2.13.0 --index-url "$CPU_WHEELS"
+      - run: pip install transformers==4.57.1 accelerate==1.3.0 lightning==2.6.0 tensorboard --editable ".[test]"
+      - run: python -m pytest -n 2 --dist loadfile tests/integrations

@@ -40,9 +40,10 @@ class Varied(Layer):
         return super().forward(x)
 
 
-def varied_metrics(batches):
+def varied_metrics(batches, by_rows=False):
     """What one `Varied` layer's own metrics come to over `batches`."""
     load, rows = torch.stack([x[:, :2].mean(0) for x in batches]).mean(0), torch.cat(batches)
+    load = rows[:, :2].mean(0) if by_rows else load
     values = {"load/0": load[0], "load/1": load[1], "peak": rows.max(), "level": rows.mean()}
     return {"rows": len(rows), **{name: value.item() for name, value in values.items()}}
 

@@ -413,8 +413,8 @@ def test_loggers_get_each_window_untouched_by_validation():
     validations = csv_rows(loggers[0], "val_loss/aux")
     assert validations.keys() == csv_rows(loggers[0], "val_loss").keys() != set()
     for step, row in validations.items():
-        check_entry(row, varied_metrics(chunks(held_out, 2)), "val_")
-        check_entry(events[step], varied_metrics(chunks(held_out, 2)), "val_")
+        check_entry(row, varied_metrics(chunks(held_out, 2), by_rows=True), "val_")
+        check_entry(events[step], varied_metrics(chunks(held_out, 2), by_rows=True), "val_")
 
 
 def test_a_term_that_is_no_longer_recorded_is_no_longer_logged():

@@ -347,7 +347,7 @@ def test_loggers_get_each_window_untouched_by_evaluation():
         expected = {**means(joined(seen[step - 2 : step])), **varied_metrics(inputs)}
         check_entry(entry, expected)
         check_entry(events[step], expected, "train/")
-    expected = varied_metrics([batch["x"] for batch in batches(held_out)])
+    expected = varied_metrics([batch["x"] for batch in batches(held_out)], by_rows=True)
     for step in range(1, 7):
         check_entry(entries(trainer, "eval_loss")[step], expected, "eval_")
         check_entry(events[step], expected, "eval/")
@@ -655,12 +655,21 @@ def test_a_monitor(scaled):
     trainer = trainer_for(model, on_stats=history.__setitem__, **options)
     if scaled:
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 256, growth_interval=1)
+    told = logger_of(trainer)
     trainer.train()
     assert not logged_stats(trainer.evaluate(DATA)) and list(history) == [0, 2]
     for step, stats in history.items():
         check_rows(stats, expected[step])
-    logged = [logged_stats(entry) for entry in trainer.state.log_history[:3]]
+    logged = [logged_stats(entry) for entry in told[:3]]
     assert logged == [stats_to_log(history[0]), {}, stats_to_log(history[2])]
+
+
+def logger_of(trainer):
+    """The entries that a logger gets."""
+    callback, entries = transformers.TrainerCallback(), []
+    callback.on_log = lambda *args, logs, **kwargs: entries.append(dict(logs))
+    trainer.add_callback(callback)
+    return entries
 
 
 def monitored_on_two_ranks(rank, folder):
@@ -673,8 +682,9 @@ def monitored_on_two_ranks(rank, folder):
     options = {"gradient_accumulation_steps": 1, "logging_steps": 1, "ddp_backend": "gloo"}
     with launched(rank), pytest.warns(UserWarning, match=r"Step 1 .*0.mix/output', on rank 1"):
         trainer = trainer_for(model, data=data, output_dir=folder, **options)
+        told = logger_of(trainer)
         trainer.train()
-    logged = trainer.state.log_history[0]["stats/net.layers.0.mix/output/absmax"]
+    logged = told[0]["stats/net.layers.0.mix/output/absmax"]
     assert logged == pytest.approx(first.abs().max().item())
 
 

@@ -50,6 +50,11 @@ def any_sharded(classes: Iterable[type]) -> bool:
     return any([base.__name__ in _SHARDING for cls in classes for base in cls.__mro__])
 
 
+def is_split_by_zero(parameter: Tensor) -> bool:
+    """Stage 3 splits the weight. Stages 1 and 2 take its `.grad` away."""
+    return hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping")
+
+
 def is_deepspeed_engine(cls: type) -> bool:
     return any([base.__name__ == "DeepSpeedEngine" for base in cls.__mro__])
 

@@ -31,6 +31,12 @@ def evaluation_suffixes(trainer: Trainer) -> list[str]:
     return [""]
 
 
+def loader(trainer: Trainer, index: int) -> object:
+    """That of the running evaluation, with the sampler that Lightning has given it."""
+    loop: Any = trainer._active_loop
+    return loop._combined_loader.flattened[index] if loop._is_sequential else None
+
+
 def logged_keys(trainer: Trainer, suffix: str = "") -> set[str]:
     """The keys of the running loop's `self.log` calls."""
     metas = [result.meta for result in (trainer._results or {}).values()]
