@@ -7,13 +7,16 @@ INSTALL := $(BIN)/pip install --quiet torch==$(TORCH)
 # share that build, and redo it for each other.
 DEEPSPEED_ENV := PATH="$(abspath $(BIN)):$$PATH" TORCH_EXTENSIONS_DIR="$(abspath .venv/extensions)"
 
-.PHONY: demo demo-monitor test test-device test-backward-thread test-gpu-kernels test-stacks lint bench
+.PHONY: demo demo-monitor demo-compare test test-device test-backward-thread test-gpu-kernels test-stacks lint bench
 
 demo: .venv/with-demo
 	$(BIN)/python examples/mixture_of_experts.py $(ARGS)
 
 demo-monitor: .venv/with-demo
 	$(BIN)/python examples/diverging_run.py $(ARGS)
+
+demo-compare: .venv/with-demo .venv/with-transformers
+	$(BIN)/python examples/porting.py $(ARGS)
 
 test: .venv/with-dev
 	$(PYTEST) $(ARGS)
@@ -58,7 +61,8 @@ endif
 	rm -f .venv/torch-*
 	touch $@
 
-.venv/with-demo .venv/with-dev .venv/with-stacks: .venv/with-%: pyproject.toml .venv/torch-$(TORCH)
+.venv/with-demo .venv/with-dev .venv/with-stacks .venv/with-transformers: \
+		.venv/with-%: pyproject.toml .venv/torch-$(TORCH)
 	$(INSTALL) --editable ".[$*]"
 	touch $@
 

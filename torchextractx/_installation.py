@@ -107,12 +107,22 @@ def _check_float16(device: torch.device, backend: str | None) -> None:
     _close((row.nonfinite, row.zeros, row.absmax), (2, 0.25, 1.0))
 
 
+def _check_layers(device: torch.device, backend: str | None) -> None:
+    torch.manual_seed(0)
+    twin = nn.Sequential(nn.Conv1d(4, 4, 3), nn.GELU(), nn.LayerNorm(6), nn.Linear(6, 2))
+    model, x = copy.deepcopy(twin).to(device), torch.randn(3, 4, 8)
+    other: Any = _compiled(model, backend)
+    tx.compare(twin, other, lambda m: m(x), lambda m: m(x.to(device))).assert_close()
+
+
 # Each raises if its result on the device, with the backend or uncompiled, is not the right one.
 CHECKS: dict[str, Callable[[torch.device, str | None], None]] = {
     f"{feature}, {way}": functools.partial(_check_feature, feature, way)
     for feature in FEATURES
     for way in WAYS
 } | {"statistics in float16": _check_float16}
+if TORCH_VERSION >= (2, 11):
+    CHECKS["torch's own layers, by compare"] = _check_layers
 
 
 def _compiled(model: nn.Module, backend: str | None) -> Callable[[Tensor], Tensor]:

@@ -57,5 +57,5 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install torch==2.13.0 --index-url "$CPU_WHEELS"
-      - run: pip install transformers==4.57.1 accelerate==1.3.0 lightning==2.6.0 tensorboard --editable ".[test]"
+      - run: pip install transformers==4.57.1 accelerate==1.10.0 lightning==2.6.0 tensorboard --editable ".[test]"
       - run: python -m pytest -n 2 --dist loadfile tests/integrations

@@ -152,7 +152,7 @@ def test_the_first_nan_goes_by_time_over_several_steps():
 @pytest.mark.parametrize(
     ("middle", "last", "key"),
     [
-        (lambda x: x.relu().log(), nn.LayerNorm(WIDTH), "0/output"),
+        (lambda x: x.relu().log(), apply(lambda x: x - x.mean()), "0/output"),
         (lambda x: x.masked_fill(torch.arange(WIDTH) > 2, -math.inf), nn.Softmax(-1), None),
         (lambda x: (-x.abs() * 3e4).half().mul(4), nn.Identity(), "0/output"),
     ],

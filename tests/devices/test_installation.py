@@ -22,8 +22,8 @@ def run(monkeypatch, capsys, pytestconfig):
 def test_it_lists_what_passed_and_what_was_skipped(run):
     status, printed = run()
     assert status == 0 and f"torch {torch.__version__}" in printed
-    assert printed.count("skipped: no compiler here") == 10
-    assert printed.endswith("10 passed, 0 failed, 10 skipped\n")
+    assert printed.count("skipped: no compiler here") == len(command.CHECKS) >= 10
+    assert printed.endswith("{0} passed, 0 failed, {0} skipped\n".format(len(command.CHECKS)))
 
 
 @pytest.mark.parametrize(

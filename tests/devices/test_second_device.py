@@ -1,5 +1,6 @@
 """What only shows beside a second device. These run under `--device`."""
 
+import copy
 import threading
 import time
 
@@ -73,7 +74,7 @@ def test_an_integer_mean_is_exact_without_float64(rules, terms):
             ctx.add_metric("n[int]", torch.tensor(2**24 + 1).to("sim"))
         assert ctx.get_metrics()["n"].item() == 2**24 + 1
         ctx.add_metric("weighted[int]", torch.tensor(2**24 + 1).to("sim"), weight=2)
-        with pytest.warns(UserWarning, match="too large to be exact"):
+        with pytest.raises(ValueError, match="too large to be exact"):
             ctx.get_metrics()
 
 
@@ -93,3 +94,17 @@ def test_a_long_block_needs_no_float64_and_never_waits(rules):
     outputs, _, sizes = zip(*map(twin.terms, inputs), strict=True)
     close([metrics["size"].item(), metrics["mixed"].item()], [sum(sizes).item() / 70, 5e8])
     check_row(stats["layers.1/output"], *outputs)
+
+
+@pytest.mark.needs_torch(2, 11)
+def test_compare_with_the_cpu(device):
+    """On CUDA the convolution runs in TF32, as torch has it by default."""
+    model = nn.Sequential(nn.Conv2d(16, 32, 3), nn.GELU(), nn.LayerNorm(6), nn.Linear(6, 2))
+    other, x = copy.deepcopy(model).to(device), torch.randn(4, 16, 8, 8)
+
+    def compare():
+        return tx.compare(model, other, lambda m: m(x), lambda m: m(x.to(device)))
+
+    compare().assert_close()
+    other[2].eps = 0.1
+    assert {row.module for row in compare().differences} == {"2"}

@@ -74,3 +74,10 @@ def test_the_torchrun_example(wrapper):
 def test_the_distillation_example():
     pytest.importorskip("transformers")
     assert falls(run("examples/distillation.py", "--steps=10"), "distance")
+
+
+@pytest.mark.network
+def test_compare_names_both_mistakes_of_the_port():
+    pytest.importorskip("transformers")
+    broken, mended = run("examples/porting.py").split("With the tanh form")
+    assert "Faulty: attn.c_proj mlp.act\n" in broken and "The runs agree" in mended

@@ -55,13 +55,13 @@ def test_a_worker_in_a_copy_of_the_variables_trains_exactly():
 
 
 def test_a_generator_takes_its_block_to_another_thread():
-    def stream(model):
+    def stream(model, x):
         with tx.ExtraContext(model) as ctx:
             for _ in range(2):
-                model(batch())
+                model(x)
                 yield len(ctx.losses["aux"])
 
-    counts = stream(Stack())
+    counts = stream(Stack(), batch())
     assert next(counts) == 2
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(list, counts).result() == [4]

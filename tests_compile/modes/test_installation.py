@@ -23,7 +23,7 @@ no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA 
 def test_every_check_passes(arguments):
     line = [sys.executable, "-m", "torchextractx", *arguments]
     done = subprocess.run(line, capture_output=True, text=True, timeout=900)
-    assert done.stdout.endswith("20 passed, 0 failed, 0 skipped\n"), done.stdout + done.stderr
+    assert done.stdout.endswith("22 passed, 0 failed, 0 skipped\n"), done.stdout + done.stderr
     assert done.returncode == 0 and "ExtraContext" not in done.stderr
 
 

@@ -1,9 +1,13 @@
-"""Copies that Inductor does not optimize away.
+"""What this package asks of Inductor.
 
-This file can go once Inductor has a public way to say that an output must not share its memory.
+This file can go once there are public ways to say that an output must not share its memory, and
+that a graph must draw the random numbers of eager code.
 """
 
 from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -28,3 +32,14 @@ def lasting_copy(value: Tensor) -> Tensor:
     if value.is_floating_point() and value.element_size() == 1:  # float8 has no arithmetic
         return (-(-value.float())).to(value.dtype)  # noqa: B002
     return -(-value)  # noqa: B002
+
+
+@contextlib.contextmanager
+def compiling_for_comparison() -> Iterator[None]:
+    """Graphs draw the random numbers of eager code. And new taps compile anew however often that
+    has happened, since past its limit Dynamo would run the model eagerly, and hide its faults."""
+    from torch._dynamo import config as dynamo
+    from torch._inductor import config as inductor
+
+    with inductor.patch(fallback_random=True), dynamo.patch(recompile_limit=2**16):
+        yield

@@ -1,0 +1,63 @@
+"""The other model's tensors at every module's edges. It may be compiled or checkpointed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+
+from torchextractx._compare.following import Graded
+from torchextractx._compare.steps import Ends, Key, Named, Run, run_step, tap_edges
+from torchextractx._contexts.calls import add_output, watch
+from torchextractx._contexts.extra import ExtraContext
+from torchextractx._torch.trees import is_inexact
+
+_MARK = "compare:"  # sets our names apart from the model's own
+
+
+def record(
+    run: Run, modules: dict[str, nn.Module], graded: Graded
+) -> tuple[dict[Key, Tensor], Ends]:
+    """`modules` go by the reference's paths. A gradient is kept where the reference has one."""
+    kept: dict[Key, Tensor] = {}
+
+    def keep_results(named: Named) -> list[Tensor]:
+        kept.update({Key(None, name): result.detach().clone() for name, result in named})
+        return [result for _, result in named]
+
+    def read(context: ExtraContext) -> None:
+        gradients = context.pop_gradients(by_module=True, allow_unused=True)
+        for label, values in context.pop_outputs(by_module=True).items():
+            path, is_ours, name = label.partition(_MARK)
+            path = run.rename(path.removesuffix("/"))
+            kept.update({Key(path, name, call): x for call, x in enumerate(values) if is_ours})
+            calls = sorted(graded.get(path, {}).get(name, ()))
+            for call, gradient in zip(calls, gradients.get(label, ()), strict=False):
+                if call < len(values):
+                    found = torch.zeros_like(values[call]) if gradient is None else gradient
+                    kept[Key(path, name, call, True)] = found
+
+    groups: dict[tuple[str, ...], list[nn.Module]] = {}  # like blocks share a tap, and so a graph
+    for path, module in modules.items():
+        groups.setdefault(tuple(sorted(graded.get(path, ()))), []).append(module)
+    with contextlib.ExitStack() as taps:
+        for watched, members in groups.items():
+            taps.enter_context(tap_edges(run.model, members, functools.partial(_see, watched)))
+        return kept, run_step(run, keep_results, read)
+
+
+def _see(watched: Collection[str], module: nn.Module, side: str, named: Named) -> list[Tensor]:
+    for name, x in named:
+        add_output(module, _MARK + name, x.detach(), op="list")
+    return [_stand_in(module, name, x, name in watched) for name, x in named]
+
+
+def _stand_in(module: nn.Module, name: str, x: Tensor, is_watched: bool) -> Tensor:
+    """A copy, as the reference has, so that both passes of a checkpoint tell the same tensors
+    apart. A graph could not pass a change in place back, and so copies only what it must."""
+    if is_watched and is_inexact(x):
+        return watch(module, _MARK + name, x if torch.is_grad_enabled() else x.clone())
+    return x if torch.compiler.is_compiling() else x.clone()
