@@ -164,3 +164,12 @@ def test_work_is_linear_in_the_tapped_modules(how):
 
     work_for(1)  # imports
     assert work_for(400) < 4.4 * work_for(100)
+
+
+@pytest.mark.parametrize("where", [lambda m, i: str(i), lambda m, i: f"{i}.*", lambda m, i: m[i]])
+def test_a_call_for_each_block_takes_linear_time(where):
+    def work_for(blocks):
+        model = nn.Sequential(*[nn.Sequential(nn.Tanh(), nn.Tanh()) for _ in range(blocks)])
+        return calls_made(lambda: [tx.monitor(model, where(model, i)) for i in range(blocks)])
+
+    assert work_for(200) < 11 * work_for(20)

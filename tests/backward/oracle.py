@@ -43,6 +43,9 @@ def assert_matches(model, expected):
 
 def check(model, *inputs, **kwargs):
     twin = copy.deepcopy(model)
+    for module in twin.modules():
+        if isinstance(module, torch.nn.RNNBase):
+            module.flatten_parameters()  # cuDNN warns of a copy's scattered weights
     torch.manual_seed(1)
     expected = loop(twin, sample_losses(twin(*inputs, **kwargs)))
     torch.manual_seed(1)

@@ -58,12 +58,10 @@ def test_a_shared_tensor_leaves_a_reentrant_checkpoint_for_another_device(device
 
 def test_a_warning_from_the_devices_thread_points_to_the_call_of_backward(device):
     model = nn.Identity()
-    with tx.ExtraContext(model) as ctx:
-        ctx.add_loss("z", torch.ones((), device=device, requires_grad=True))
-        ctx.total_loss().backward()
-        ctx.add_loss("z", torch.ones((), device=device, requires_grad=True))
-        with pytest.warns(UserWarning, match="trained again") as caught:
-            ctx.total_loss().backward()
+    with tx.monitor(model), tx.ExtraContext(model):
+        y = model(x := torch.ones(2, device=device, requires_grad=True) * 1)
+        with pytest.warns(UserWarning, match="batched backward") as caught:
+            torch.autograd.grad(y, x, torch.eye(2, device=device), is_grads_batched=True)
     assert caught[0].filename == __file__
 
 

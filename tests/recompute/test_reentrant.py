@@ -23,14 +23,17 @@ class OtherLibrary(torch.autograd.Function):
     @staticmethod
     def forward(ctx, run_function, x):
         ctx.run_function, ctx.x, ctx.random = run_function, x, torch.get_rng_state()
+        ctx.on_gpu = torch.cuda.get_rng_state(x.device) if x.is_cuda else None
         results = [run_function(x)]
         return results[0]
 
     @staticmethod
     def backward(ctx, gradient):
         x = ctx.x.detach().requires_grad_()
-        with torch.enable_grad(), torch.random.fork_rng([]):
+        with torch.enable_grad(), torch.random.fork_rng([x.device] if x.is_cuda else []):
             torch.set_rng_state(ctx.random)
+            if x.is_cuda:
+                torch.cuda.set_rng_state(ctx.on_gpu, x.device)
             output = ctx.run_function(x)
         torch.autograd.backward(output, gradient)
         return None, x.grad

@@ -194,3 +194,14 @@ def test_what_the_plot_cannot_draw(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         tx.plot_stats({})
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("convert", [torch.Tensor.coalesce, torch.Tensor.to_sparse_csr])
+def test_a_sparse_tensor_is_not_made_dense(convert):
+    size, places = 300_000, torch.tensor([[0, 1], [1, 0]])
+    sparse = torch.sparse_coo_tensor(places, torch.tensor([3.0, -4.0]), (size, size))
+    (row,) = stats_of(convert(sparse)).values()
+    assert (row.count, row.absmax, row.rms) == (size**2, 4, pytest.approx(5 / size))
+    assert row.zeros == 1 - 2 / size**2

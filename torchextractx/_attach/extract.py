@@ -31,10 +31,9 @@ from torchextractx._torch.distributed import any_sharded
 from torchextractx._torch.frames import inline_only, is_dynamo_compiling
 from torchextractx._torch.modules import (
     HOOKS,
-    children_of,
     has_cleanup_hook,
+    module_at,
     prepend_hook_traced,
-    unwrapped,
 )
 from torchextractx._torch.outbox import StopForward
 from torchextractx._torch.tracers import is_exporting
@@ -107,12 +106,8 @@ inline_only(_run, callees=False)
 @inline_only
 def _module_at(model: nn.Module, path: str) -> nn.Module:
     """Looked up in each call, since another library may have swapped the module."""
-    module = unwrapped(model)
-    for name in path.split(".") if path else ():
-        child = children_of(module).get(name)
-        if child is None:
-            raise ValueError(f"extract: the model no longer has a module {path!r}.")
-        module = unwrapped(child)
+    if (module := module_at(model, path)) is None:
+        raise ValueError(f"extract: the model no longer has a module {path!r}.")
     return module
 
 

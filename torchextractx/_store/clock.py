@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from torchextractx._torch.autograd import version_of
 
@@ -14,8 +15,11 @@ class Clock:
         self.latest = self._start = self._order = 0
         self._run: int | None = None
         # An optimizer step changes all weights that train, so one of them shows when.
-        self._weight = next((p for p in root.parameters() if p.requires_grad), None)
-        self._seen, self._changed_at = self._weights_version(), 0
+        weights = (p for p in root.parameters() if p.requires_grad and not is_lazy(p))
+        self._weight = next(weights, None)
+        self._seen = self._changed_at = 0
+        self.time_of_weights()
+        self.latest = self._changed_at = 0
 
     def expect(self, run: int, order: int) -> None:
         """The next tick is for the gradient at this place in the order of a compiled backward."""
@@ -31,11 +35,7 @@ class Clock:
 
     def time_of_weights(self) -> int:
         """When they last changed: 0 if that was before the first measurement."""
-        if (version := self._weights_version()) != self._seen:
+        if self._weight is not None and (version := version_of(self._weight)) != self._seen:
             self.latest += 2  # the tick between is for the `.grad` that led to the change
             self._seen, self._changed_at = version, self.latest
         return self._changed_at
-
-    def _weights_version(self) -> int:
-        is_real = self._weight is not None and not nn.parameter.is_lazy(self._weight)
-        return version_of(self._weight) if self._weight is not None and is_real else 0
