@@ -136,6 +136,15 @@ def kinds_since_0_5():
     }
 
 
+def kinds_since_0_6():
+    model, x = Stack(1), torch.randn(3, WIDTH)
+    other = copy_of(model)
+    other.layers[0].mix.bias.data += 1
+    report = tx.compare(model, other, lambda m: m(x))
+    model.injection = tx.inject_losses(model)
+    return {"model": model, "report": report, "table": report.table(), "public": [tx.compare]}
+
+
 def our_names_in(file):
     """Each `module.name` of the package that loading a file from `torch.save` imports."""
     names = set()

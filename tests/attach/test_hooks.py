@@ -133,18 +133,6 @@ def test_paused_and_ignored_functions_do_not_run():
     assert ran == [("before", True), ("hook", True), ("loss", True)]
 
 
-def test_a_subclass_sees_a_taps_loss():
-    class Doubling(tx.ExtraContext):
-        def add_loss(self, prefix, loss, op=None):
-            super().add_loss(prefix, 2 * loss, op)
-
-    model, x = foreign_model(), batch()
-    with tx.tap(model, "0", losses={"e": energy}), Doubling(model) as ctx:
-        model(x)
-        losses = ctx.get_losses(by_module=True)
-    close(losses, {"0/e": 2 * model[0](x).square().mean()})
-
-
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
 def test_annotations_that_only_a_type_checker_can_resolve():
     class Lazy(nn.Module):

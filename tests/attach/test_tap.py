@@ -173,3 +173,11 @@ def test_a_call_for_each_block_takes_linear_time(where):
         return calls_made(lambda: [tx.monitor(model, where(model, i)) for i in range(blocks)])
 
     assert work_for(200) < 11 * work_for(20)
+
+
+def test_a_taps_loss_without_a_context_follows_the_policy():
+    model = nn.Tanh()
+    tx.configure_null_context_behavior("raise")
+    tx.tap(model, "", losses={"e": lambda module, args, y: y.sum()})
+    with pytest.raises(RuntimeError, match="The tap's loss 'e' was ignored"):
+        model(torch.ones(2))

@@ -61,15 +61,10 @@ def test_a_term_goes_to_its_own_module_or_to_the_running_one(body, keys):
         assert list(ctx.get_metrics(by_module=True)) == [*keys, "step"]
 
 
-def test_a_subclass_may_override_the_recording_methods():
-    class Doubling(tx.ExtraContext):
-        def add_metric(self, prefix, metric, op="mean"):
-            super().add_metric(prefix, 2 * metric, op)
-
-    model = nn.Sequential(nn.Identity())
-    with Doubling(model) as ctx:
-        tx.add_metric(model[0], "m", 1)
-        assert plain(ctx.get_metrics(by_module=True)) == {"0/m": 2}
+@pytest.mark.parametrize("method", ["add_loss", "add_metric", "add_output", "get_losses"])
+def test_a_subclass_cannot_override_what_would_be_bypassed(method):
+    with pytest.raises(TypeError, match=f"Doubling overrides {method}"):
+        type("Doubling", (tx.ExtraContext,), {method: lambda self: None})
 
 
 def test_threads_lose_and_misattribute_nothing():

@@ -106,3 +106,16 @@ def test_compare_with_the_cpu(device):
     compare().assert_close()
     other[2].eps = 0.1
     assert {row.module for row in compare().differences} == {"2"}
+
+
+@pytest.mark.parametrize(
+    "others", [[2.0**30], [2.0, 1e-60], [3], [torch.ones((), dtype=torch.half)]]
+)
+@pytest.mark.parametrize("op", ["sum", "mean"])
+def test_the_shortcut_reads_what_the_long_way_does_without_float64(rules, others, op):
+    with tx.ExtraContext(nn.Identity()) as ctx:
+        for value in [torch.ones(()).to("sim"), *others]:
+            ctx.add_metric("m", value, op)
+        short, long = ctx.get_metrics()["m"], ctx.get_metrics(by_module=True)["m"]
+    expected = (1 + sum(map(float, others))) / (1 if op == "sum" else 1 + len(others))
+    assert short.item() == long.item() == pytest.approx(expected)

@@ -1,6 +1,7 @@
 """What a release saved must load in every later one. Add a folder for a new format; never
 rewrite an old one. `python -m tests.project.test_stored FOLDER` writes one."""
 
+import contextlib
 import io
 import sys
 from pathlib import Path
@@ -20,6 +21,7 @@ from tests_compile.saved_objects import (
     every_kind,
     kinds_since_0_4,
     kinds_since_0_5,
+    kinds_since_0_6,
     our_names_in,
     public,
 )
@@ -54,6 +56,7 @@ def save(folder):
     torch.save(every_kind(), folder / "every_kind.pt")
     torch.save(kinds_since_0_4(), folder / "kinds_since_0_4.pt")
     torch.save(kinds_since_0_5(), folder / "kinds_since_0_5.pt")
+    torch.save(kinds_since_0_6(), folder / "kinds_since_0_6.pt")
 
 
 @pytest.fixture
@@ -205,11 +208,32 @@ def test_a_saved_monitor_call_tap_and_statistics(folder):
     ]
 
 
+@each_folder_with("kinds_since_0_6.pt")
+def test_a_saved_comparison_and_the_handle_of_an_injection(folder):
+    stored = torch.load(folder / "kinds_since_0_6.pt", weights_only=False)
+    model, report = stored["model"], stored["report"]
+    assert report.first.module == "layers.0.mix" and report.table() == stored["table"]
+    assert len(tx.taps(model)) == 1 and stored["public"] == [tx.compare]
+    model.injection.remove()
+    assert tx.taps(model) == []
+
+
+@each_folder_with("objects.pt")
+def test_a_saved_injection_keeps_its_scale(folder, old_test_modules):
+    """One from before the scale had to be stated has the scale 1."""
+    model = torch.load(folder / "objects.pt", weights_only=False)["changed"]
+    is_old = tuple(map(int, folder.name.split("."))) < (0, 6)
+    refusal = pytest.raises(RuntimeError, match="multiplied or divided")
+    with tx.ExtraContext(model), contextlib.nullcontext() if is_old else refusal:
+        (0 * model(torch.ones(3, 6)).sum()).backward()
+        assert model.layers[0].critic.weight.grad.any()
+
+
 def test_the_names_that_a_fresh_pickle_holds():
     """Every name here must load for ever. Think twice before adding one."""
     pytest.importorskip("lightning")
     file = io.BytesIO()
-    torch.save([every_kind(), kinds_since_0_4(), kinds_since_0_5()], file)
+    torch.save([every_kind(), kinds_since_0_4(), kinds_since_0_5(), kinds_since_0_6()], file)
     names = our_names_in(io.BytesIO(file.getvalue()))
     backward.CTX.remove_hooks()
     assert_expected_inline(
@@ -220,6 +244,7 @@ torchextractx._attach.extract.Extractor
 torchextractx._attach.extract.extract
 torchextractx._attach.firing.Tap
 torchextractx._attach.inject.Injector
+torchextractx._attach.inject.end_injection
 torchextractx._attach.inject.inject_losses
 torchextractx._attach.layer_logging.LoggingMixin
 torchextractx._attach.layer_logging.locate_logging_mixins
@@ -231,6 +256,9 @@ torchextractx._attach.tap.tap
 torchextractx._attach.wrapper.blank_wrapper
 torchextractx._batches.batch.get_data_from_batch_or_outputs
 torchextractx._batches.detach.detach_tensors
+torchextractx._compare.report.Comparison
+torchextractx._compare.report.Row
+torchextractx._compare.verdict.compare
 torchextractx._contexts.calls.add_loss
 torchextractx._contexts.calls.add_metric
 torchextractx._contexts.calls.add_output

@@ -184,16 +184,6 @@ def test_a_weight_whose_loss_is_absent_for_a_reason_is_no_stray():
             ) == 2 * records
 
 
-def test_total_loss_uses_the_get_losses_of_a_subclass():
-    class Doubling(tx.ExtraContext):
-        def get_losses(self, default_op="sum"):
-            return {name: 2 * loss for name, loss in super().get_losses(default_op).items()}
-
-    with Doubling(nn.Identity()) as ctx:
-        ctx.add_loss("z", tensor(3.0))
-        assert ctx.total_loss() == 6
-
-
 def test_a_pause_nests_and_keeps_shared_objects():
     def body(self, x):
         ctx = tx.get_context(self)

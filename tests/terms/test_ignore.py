@@ -5,7 +5,7 @@ import torch
 from torch import nn, tensor
 
 import torchextractx as tx
-from tests.models import Script, plain
+from tests.models import Script
 
 
 def recording(calls):
@@ -42,20 +42,6 @@ def test_a_function_is_called_only_if_its_term_is_wanted(ignore, kept):
         assert all(result == 2 for result in results)
     model.eval()(tensor(2.0))
     assert calls == kept
-
-
-def test_a_subclass_gets_the_value_and_not_the_function():
-    class Doubling(tx.ExtraContext):
-        def add_metric(self, prefix, metric, op=None):
-            super().add_metric(prefix, 2 * metric, op)
-
-    model = nn.Sequential(nn.Identity())
-    with Doubling(model, ignore="metric/costly") as ctx:
-        tx.add_metric(model[0], "m", lambda: 1)
-        tx.add_metric(model[0], "costly", pytest.fail)
-        tx.add_loss(model[0], "z", lambda: torch.ones(()))
-        assert plain(ctx.get_metrics(by_module=True)) == {"0/m": 2}
-        assert list(ctx.get_losses(by_module=True)) == ["0/z"]
 
 
 @pytest.mark.parametrize(

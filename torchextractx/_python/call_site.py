@@ -55,16 +55,9 @@ def calling_module() -> nn.Module | None:
     frame = sys._getframe(1)
     while frame.f_back is not None and is_ours(frame.f_code.co_filename):
         frame = frame.f_back
-    while frame.f_back is not None and is_override(frame.f_code):
-        frame = frame.f_back
     name = asking_parameter(frame.f_code, frame.f_lineno)
     found = None if name is None else frame.f_locals.get(name)
     return found if isinstance(found, nn.Module) else None
-
-
-def is_override(code: CodeType) -> bool:
-    """Whether this is a subclass's `add_*` method, which stands between the module and us."""
-    return code.co_name in ADD_METHODS and "super" in code.co_names
 
 
 def asking_parameter(code: CodeType, line: int | None) -> str | None:
