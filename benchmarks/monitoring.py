@@ -11,6 +11,7 @@ from timing import interleave, row
 from torch import nn
 
 import torchextractx as tx
+from torchextractx.backward import BatchGrad, extend, extensions
 
 PLAIN, MONITOR, OFF, HOOKS, DEBUG = "plain", "monitor", "off", "hooks", "DebugUnderflowOverflow"
 
@@ -121,3 +122,58 @@ def memory(options):
     for label, contenders in settings(options):
         peaks = {name: [peak_bytes(step, options.device)] for name, step in contenders.items()}
         yield row(f"peak memory, {label}", peaks, PLAIN, "MB")
+
+
+def decoding(options):
+    """One token through 33 modules of width 64, where Python sets the pace."""
+    token, means = torch.randn(1, 1, 64, device=options.device), []
+
+    def contender(attach, in_context=False):
+        model = nn.Sequential(*[Block(64) for _ in range(4)]).to(options.device).eval()
+        attach(model)
+
+        def step():
+            block = tx.ExtraContext(model) if in_context else contextlib.nullcontext()
+            with torch.inference_mode(), block:
+                for _ in range(8):
+                    model(token)
+            means.clear()
+
+        return warmed(step, options.device)
+
+    def hooks(hook):
+        return lambda model: [module.register_forward_hook(hook) for module in model.modules()]
+
+    def tap(model):
+        tx.tap(model, "*", metrics={"mean": lambda module, args, y: y.mean()})
+
+    contenders = {
+        PLAIN: contender(lambda model: None),
+        "idle tap": contender(tap),
+        "empty hooks": contender(hooks(lambda module, args, y: None)),
+        "active tap": contender(tap, in_context=True),
+        HOOKS: contender(hooks(lambda module, args, y: means.append(y.mean()))),
+        MONITOR: contender(tx.monitor, in_context=True),
+    }
+    yield row("decoding", interleave(contenders, options.seconds), PLAIN)
+
+
+def per_sample(options):
+    """`BatchGrad` on two blocks of width 128, for 16 sequences of 32 tokens."""
+    x = torch.randn(16, 32, 128, device=options.device)
+
+    def contender(is_monitored):
+        model = extend(nn.Sequential(Block(128), Block(128)).to(options.device))
+        if is_monitored:
+            tx.monitor(model)
+
+        def step():
+            with extensions(BatchGrad()), tx.ExtraContext(model) as ctx:
+                model(x).square().mean().backward()
+                ctx.get_stats()
+            model.zero_grad()
+
+        return warmed(step, options.device)
+
+    contenders = {PLAIN: contender(False), MONITOR: contender(True)}
+    yield row("per-sample gradients", interleave(contenders, options.seconds), PLAIN)

@@ -37,6 +37,8 @@ FIGURES = {
     "pooling": features.pooling,
     "monitor": monitoring.steps,
     "monitor-memory": monitoring.memory,
+    "decoding": monitoring.decoding,
+    "per-sample": monitoring.per_sample,
 }
 # These count bytes, or start processes of their own.
 MEASURED_ONCE = ("memory", "compile", "import", "pooling", "monitor-memory")

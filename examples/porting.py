@@ -4,10 +4,11 @@ python examples/porting.py [--plot differences.png]
 """
 
 import argparse
+from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 import torchextractx as tx
@@ -16,51 +17,51 @@ NAME, WIDTH, HEADS = "distilbert/distilgpt2", 768, 12
 
 
 class Attention(nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.c_attn, self.c_proj = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
 
-    def forward(self, x):
+    def forward(self, x: Tensor) -> Any:
         q, k, v = self.c_attn(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         return self.c_proj(y.transpose(1, 2).flatten(2))
 
 
 class MLP(nn.Module):
-    def __init__(self, gelu):
+    def __init__(self, gelu: str) -> None:
         super().__init__()
         self.c_fc, self.c_proj = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
         self.act = nn.GELU(gelu)
 
-    def forward(self, x):
+    def forward(self, x: Tensor) -> Any:
         return self.c_proj(self.act(self.c_fc(x)))
 
 
 class Block(nn.Module):
-    def __init__(self, gelu):
+    def __init__(self, gelu: str) -> None:
         super().__init__()
         self.ln_1, self.attn = nn.LayerNorm(WIDTH), Attention()
         self.ln_2, self.mlp = nn.LayerNorm(WIDTH), MLP(gelu)
 
-    def forward(self, x):
+    def forward(self, x: Tensor) -> Any:
         x = x + self.attn(self.ln_1(x))
         return x + self.mlp(self.ln_2(x))
 
 
 class Port(nn.Module):
-    def __init__(self, gelu):
+    def __init__(self, gelu: str) -> None:
         super().__init__()
         self.wte, self.wpe = nn.Embedding(50257, WIDTH), nn.Embedding(1024, WIDTH)
         self.h, self.ln_f = nn.ModuleList(Block(gelu) for _ in range(6)), nn.LayerNorm(WIDTH)
 
-    def forward(self, ids):
+    def forward(self, ids: Tensor) -> Any:
         x = self.wte(ids) + self.wpe(torch.arange(ids.shape[1])[None])
         for block in self.h:
             x = block(x)
         return self.ln_f(x)
 
 
-def port_of(original, mended):
+def port_of(original: nn.Module, mended: bool) -> Port:
     """The original keeps its matrices transposed, and uses the tanh form of GELU."""
     port, weights = Port("tanh" if mended else "none"), original.state_dict()
     for name, ours in port.state_dict().items():
@@ -70,7 +71,7 @@ def port_of(original, mended):
     return port
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--plot", help="where to save a picture of the first comparison")
     options = parser.parse_args()
@@ -78,7 +79,7 @@ def main():
     text = "A port that runs, and gives plausible text, can still be wrong."
     ids = transformers.AutoTokenizer.from_pretrained(NAME)(text, return_tensors="pt").input_ids
 
-    def check(port):
+    def check(port: Port) -> Any:
         return tx.compare(original, port, lambda m: m(ids).last_hidden_state, lambda m: m(ids))
 
     report = check(port_of(original, mended=False))

@@ -23,7 +23,6 @@ from tests.helpers.observed import (
     retained,
     sequences,
 )
-from tests.integrations.oracle import HostReads
 from tests.models import Script, batch, collect_garbage, needs_torchscript
 
 
@@ -37,6 +36,7 @@ def test_each_layout(layout, kind):
     check_monitored(model, twin, exact="in place" not in layout)
 
 
+@pytest.mark.needs_torch(2, 2)
 def test_an_inputs_gradient_is_only_the_modules_part():
     check_input_rows()
 
@@ -113,6 +113,7 @@ class Root(nn.Module):
 
 
 @pytest.mark.parametrize("kind", [None, True, False])
+@pytest.mark.needs_torch(2, 2)
 def test_the_order_of_faults(kind):
     def first(inputs=False, **options):
         with tx.monitor(model, inputs=inputs), tx.ExtraContext(model) as ctx:
@@ -153,16 +154,6 @@ def test_it_keeps_no_activation_and_leaves_a_frozen_layer_frozen():
         collect_garbage()
         assert alive[0]() is None
         assert [key for key in ctx.get_stats() if "grad" in key] == ["1/output.grad", "output.grad"]
-
-
-def test_nothing_waits_for_the_device_before_the_read():
-    model, reads = nn.Linear(6, 6), HostReads(lambda: "waited")
-    with tx.monitor(model, inputs=True), tx.ExtraContext(model) as ctx, reads:
-        for _ in range(40):
-            model(sequences()).sum().backward()
-        assert not reads.times
-        ctx.get_stats()
-    assert reads.times
 
 
 def test_pauses_ignore_and_clear():

@@ -35,6 +35,7 @@ def monitored(model, x, backward=True, **options):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.needs_torch(2, 2)
 def test_random_models(seed):
     model, x = random_model(seed), sequences().double()
     plain, twin = copy.deepcopy(model), copy.deepcopy(model)
@@ -49,6 +50,7 @@ def test_random_models(seed):
     close([found, *gradients(model)], [expected, *gradients(plain)], rtol=0, atol=0)
 
 
+@pytest.mark.needs_torch(2, 2)
 def test_the_module_gets_the_argument_itself_and_is_charged_with_its_own_uses():
     def body(self, x):
         assert x is given
@@ -62,6 +64,7 @@ def test_the_module_gets_the_argument_itself_and_is_charged_with_its_own_uses():
     assert not given._backward_hooks and not vars(given)
 
 
+@pytest.mark.needs_torch(2, 2)
 def test_a_use_of_the_argument_that_cannot_be_followed_leaves_no_row():
     model = Script(lambda self, x: setattr(self, "kept", x.square().sum()) or x.sin())
     with tx.monitor(model, inputs=True), tx.ExtraContext(model) as ctx:

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import torchextractx as tx
 from tests.models import WIDTH, Script, batch, close, gradients
 
+pytestmark = pytest.mark.needs_torch(2, 8)
 each_kind = pytest.mark.parametrize("reentrant", [False, True])
 
 

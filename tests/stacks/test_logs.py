@@ -11,10 +11,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import torchextractx as tx
-from tests.helpers.observed import check_row
 from tests.helpers.ranks import WORLD
 from tests.integrations.oracle import launched
-from tests.stacks.mixtral import mixtral, with_lora, with_mixin
+from tests.stacks.mixtral import with_mixin
 from tests.stacks.two_ranks import import_deepspeed
 
 transformers = pytest.importorskip("transformers")
@@ -119,36 +118,6 @@ def test_a_short_last_batch():
     check_evaluation(found, "eval_", module.net, x)
     trainer = lightning.Trainer(callbacks=[ExtraContextCallback()], logger=False, **QUIET)
     check_evaluation(trainer.validate(module, DataLoader(x, 4))[0], "val_", module.net, x)
-
-
-@pytest.mark.parametrize("method", ["DPO", "GRPO"])
-def test_reference_passes_and_rollouts_are_in_no_figure(method):
-    from tests.stacks import test_trl
-
-    model, passes, steps = with_lora(mixtral()), [], {}
-    base = getattr(test_trl.trl, f"{method}Trainer")
-
-    class Noting(with_mixin(base)):
-        def compute_loss(self, *args, **kwargs):
-            """Its first forward is the policy's."""
-            outputs.clear()
-            result = super().compute_loss(*args, **kwargs)
-            passes.append(outputs[0])
-            return result
-
-    path, module = next(pair for pair in model.named_modules() if pair[0].endswith("model.norm"))
-    outputs = []
-    module.register_forward_hook(lambda module, args, y: outputs.append(y.detach()))
-    count = {"elements": lambda module, args, y: y.numel()}
-    tx.tap(model, path, metrics=count, op={"elements": "sum"})
-    tx.monitor(model, path)
-    trainer = test_trl.trainer_for(method, model, Noting, on_stats=steps.__setitem__)
-    trainer.train()
-    check_row(steps[0][f"{path}/output"], *passes[:2])
-    assert trainer.state.log_history[0]["elements"] == sum(y.numel() for y in passes)
-    passes.clear()
-    found = trainer.evaluate(trainer.train_dataset)
-    assert found["eval_elements"] == sum(y.numel() for y in passes) > 0
 
 
 def under_deepspeed(rank, precision):

@@ -5,6 +5,7 @@ import functools
 import pytest
 
 import torchextractx as tx
+from tests.helpers.observed import check_row
 from tests.models import close
 from tests.stacks.mixtral import (
     ROUTERS,
@@ -180,3 +181,31 @@ def test_online_dpo_does_not_divide_for_accumulation_and_neither_do_we(monkeypat
     tap_routers(model)
     found = train(model, with_mixin(online.OnlineDPOTrainer), loss_weights={"z": WEIGHT})
     close(found, train(twin, online.OnlineDPOTrainer, weighted))
+
+
+@pytest.mark.parametrize("method", ["DPO", "GRPO"])
+def test_reference_passes_and_rollouts_are_in_no_figure(method):
+    model, passes, steps = with_lora(mixtral()), [], {}
+    base = getattr(trl, f"{method}Trainer")
+
+    class Noting(with_mixin(base)):
+        def compute_loss(self, *args, **kwargs):
+            """Its first forward is the policy's."""
+            outputs.clear()
+            result = super().compute_loss(*args, **kwargs)
+            passes.append(outputs[0])
+            return result
+
+    path, module = next(pair for pair in model.named_modules() if pair[0].endswith("model.norm"))
+    outputs = []
+    module.register_forward_hook(lambda module, args, y: outputs.append(y.detach()))
+    count = {"elements": lambda module, args, y: y.numel()}
+    tx.tap(model, path, metrics=count, op={"elements": "sum"})
+    tx.monitor(model, path)
+    trainer = trainer_for(method, model, Noting, on_stats=steps.__setitem__)
+    trainer.train()
+    check_row(steps[0][f"{path}/output"], *passes[:2])
+    assert trainer.state.log_history[0]["elements"] == sum(y.numel() for y in passes)
+    passes.clear()
+    found = trainer.evaluate(trainer.train_dataset)
+    assert found["eval_elements"] == sum(y.numel() for y in passes) > 0

@@ -202,7 +202,7 @@ def test_the_guards_that_recording_adds_to_a_compiled_block():
             ctx.total_loss()
         return len(found)
 
-    assert guards(Layer.forward) - guards(lambda layer, x: layer.terms(x)) == 29
+    assert guards(Layer.forward) - guards(lambda layer, x: layer.terms(x)) == 25
 
 
 def test_a_graph_without_a_context_asks_no_module_for_a_missing_attribute(compiler):

@@ -15,7 +15,15 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchextractx._torch.autograd import graph_task_id
-from torchextractx._torch.edges import Edge, each_use, edge_to, next_number, user_of, users_of
+from torchextractx._torch.edges import (
+    NODES_ARE_NUMBERED,
+    Edge,
+    each_use,
+    edge_to,
+    next_number,
+    user_of,
+    users_of,
+)
 from torchextractx._torch.gradient_hooks import Receive, base_of, can_follow_base, cutter_for
 
 HANDED_ON = "the module hands this argument on, so later uses cannot be told from its own"
@@ -71,7 +79,10 @@ class _Call:
 
 
 def begin_call(argument: Tensor, receive: Receive) -> None:
-    open_calls.setdefault(argument, []).append(_Call(argument, receive))
+    if NODES_ARE_NUMBERED:
+        open_calls.setdefault(argument, []).append(_Call(argument, receive))
+    else:
+        receive("the gradient at a module's input needs torch 2.2")
 
 
 def follow_side_result(result: Tensor) -> None:

@@ -18,6 +18,9 @@ import torch
 from torch import Tensor
 
 from torchextractx._torch.autograd import graph_task_id, is_compiled_node, nodes_behind
+from torchextractx._torch.version import TORCH_VERSION
+
+NODES_ARE_NUMBERED = TORCH_VERSION >= (2, 2)
 
 # The functions that start a pass, with the names of their roots and of the roots' gradients.
 _STARTS = {
@@ -70,7 +73,8 @@ def edge_to(node: Any, index: int) -> Edge:
 
 
 def user_of(node: Any) -> User:
-    return User(id(node.metadata), node._sequence_nr(), node.name().endswith("CopySlices"))
+    number = node._sequence_nr() if NODES_ARE_NUMBERED else 0
+    return User(id(node.metadata), number, node.name().endswith("CopySlices"))
 
 
 def next_number() -> int:

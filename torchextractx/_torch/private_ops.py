@@ -27,7 +27,7 @@ _FILES = (
     "_torch/unused_outputs.py",
 )
 _HASH = zlib.crc32(b"".join((resources.files("torchextractx") / f).read_bytes() for f in _FILES))
-_library = torch.library.Library("torchextractx", "FRAGMENT")
+library = torch.library.Library("torchextractx", "DEF")  # of the public ops too
 
 
 def define_private(
@@ -39,12 +39,12 @@ def define_private(
     stem, _, signature = schema.partition("(")
     name = f"{stem}_{_HASH:08x}"
     if hasattr(torch.Tag, "cudagraph_unsafe"):  # a CUDA graph would replay no Python
-        _library.define(f"{name}({signature}", tags=(torch.Tag.cudagraph_unsafe,))
+        library.define(f"{name}({signature}", tags=(torch.Tag.cudagraph_unsafe,))
     else:
-        _library.define(f"{name}({signature}")
+        library.define(f"{name}({signature}")
     for key in keys or ["CompositeImplicitAutograd"]:
-        _library.impl(name, inline_only(function), key)
+        library.impl(name, inline_only(function), key)
     op = getattr(torch.ops.torchextractx, name).default
     if fake is not None and hasattr(torch.library, "register_fake"):
-        torch.library.register_fake(op, fake, lib=_library)
+        torch.library.register_fake(op, fake, lib=library)
     return keep_through_dead_code_elimination(op)
