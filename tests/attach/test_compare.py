@@ -41,6 +41,8 @@ def test_rounding_is_no_difference(dtype):
 def test_a_long_sum_in_a_narrow_dtype_is_rounding_too():
     model = nn.Sequential(nn.Linear(WIDTH, 64), nn.LayerNorm(64))
     tx.compare(model, copy.deepcopy(model).bfloat16(), on(batch(2048))).assert_close()
+    model, ids = nn.Sequential(nn.Embedding(4, 8)), torch.randint(4, (256, 256))
+    tx.compare(model, copy.deepcopy(model).bfloat16(), lambda m: m(ids)).assert_close()
 
 
 FAULTS = {

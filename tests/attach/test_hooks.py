@@ -176,6 +176,7 @@ def test_a_tap_added_between_forward_and_backward_changes_nothing(reentrant, ear
 @pytest.mark.filterwarnings("ignore:Converting mask without torch.bool")  # torch 2.0's own doing
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("tap_first", [True, False])
+@pytest.mark.not_simulated("the encoder makes nested tensors only on a CPU or a GPU")
 def test_a_padded_encoder_gives_plain_tensors(tap_first):
     layer = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
     model, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 3, 6)

@@ -221,13 +221,13 @@ def _row(key: Key, maker: Maker, led: Sketch, free: Sketch | None, theirs: Sketc
 def _floor(key: Key, led: Pass) -> float:
     """The least limit, in units of eps.
 
-    A kernel may add up the gradient of a bias or a norm's weight in the narrow dtype. That error
-    grows with the root of the number of rows, and no shake of the inputs imitates it.
+    A kernel may add up a weight's gradient in the narrow dtype, as for a norm or an embedding. That
+    error grows with the root of the sum's length, and no shake of the inputs imitates it.
     """
     ours, output = led.sketches.get(key), led.sketches.get(Key(key.path, "output"))
     if ours is None or not ours.is_inexact:
         return 0
-    if key.call != WEIGHT or output is None or len(ours.shape) > 1:
+    if key.call != WEIGHT or output is None:
         return _FLOOR
     return _FLOOR + math.sqrt(math.prod(output.shape) / max(1, math.prod(ours.shape))) / 2
 

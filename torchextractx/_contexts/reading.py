@@ -53,10 +53,8 @@ def _reduced_plainly(collector: Collector, kind: str, default_op: str) -> Reduce
         if series.folded or not terms or "[int]" in name:
             return None
         first, values = terms[0], []
-        dtype, device = first.value.dtype, first.value.device
         for term in terms:
             alike = term.op == first.op and term.gradients_off == first.gradients_off
-            alike = alike and term.value.dtype is dtype and term.value.device == device
             if not alike or term.weight is not None or type(term) is not type(first):
                 return None
             values.append(term.value)
@@ -65,7 +63,7 @@ def _reduced_plainly(collector: Collector, kind: str, default_op: str) -> Reduce
                 rows = torch.stack(values)
             else:  # a graph has stacked them already
                 rows = values[0] if len(values) == 1 else torch.cat(values)
-        except RuntimeError:  # the shapes differ
+        except (RuntimeError, TypeError):  # shapes or devices differ, or one has no float64
             return None
         op = default_op if first.op is None else first.op
         if op not in ("sum", "mean") or not rows.is_floating_point():

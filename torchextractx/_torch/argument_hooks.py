@@ -69,7 +69,7 @@ class _Call:
             for user in users_of(edge)
             if self.first <= user.number < self.last and self._counts(edge, user.changes_a_view)
         ]
-        if not {identity for identity, _ in self.hooked}.issuperset(users):
+        if not users or not {identity for identity, _ in self.hooked}.issuperset(users):
             self.receive(_SIDE_USE)
         elif len(self.parts) < len(users):
             return

@@ -12,6 +12,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -52,13 +53,17 @@ def running_passes() -> list[Pass]:
     The engine does not tell a hook its roots, so they are read off the call stack. For a device,
     the outermost call waits on another thread.
     """
-    tops = [sys._getframe()]
-    if isinstance(threading.current_thread(), threading._DummyThread):
-        tops += [top for key, top in sys._current_frames().items() if key != threading.get_ident()]
-    frames = [frame for top in tops for frame, _ in traceback.walk_stack(top)]
+    passes = _passes_under(sys._getframe())
+    if not passes or isinstance(threading.current_thread(), threading._DummyThread):
+        others = [top for key, top in sys._current_frames().items() if key != threading.get_ident()]
+        passes += [found for top in others for found in _passes_under(top)]
+    return passes
+
+
+def _passes_under(top: FrameType) -> list[Pass]:
     return [
         Pass(*[_tensors(frame.f_locals[name]) for name in _STARTS[frame.f_code]])
-        for frame in frames
+        for frame, _ in traceback.walk_stack(top)
         if frame.f_code in _STARTS
     ]
 
@@ -86,7 +91,8 @@ _latest: dict[int, dict[Edge, list[User]]] = {}  # by the number of its backward
 
 
 def users_of(edge: Edge) -> list[User]:
-    """In the running backward pass. The first call in a pass walks its graph."""
+    """In the running backward pass. The first call in a pass walks its graph. It finds none if
+    the pass was started from C++."""
     if (users := _latest.get(task := graph_task_id())) is None:
         users = {}
         for node in nodes_behind([root for each in running_passes() for root in each.roots]):

@@ -51,7 +51,7 @@ def on_gradient(value: Tensor, receive: Receive, register: Register) -> list[Rem
         if witness._version != version:
             users = [(user, own) for edge, own in steps for user in users_of(edge)]
             is_whole = all(user.changes_a_view or user.identity == own for user, own in users)
-            receive(cut(gradient) if is_whole else _CHANGED_VIEW)
+            receive(cut(gradient) if users and is_whole else _CHANGED_VIEW)
 
     return [register(base_of(value), at_base), register(value, at_view)]
 
