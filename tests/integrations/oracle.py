@@ -156,6 +156,7 @@ def launched(rank, **more):
         finally:
             if (state := sys.modules.get("accelerate.state")) is not None:
                 state.AcceleratorState._reset_state(reset_partial_state=True)
+                state.GradientState._reset_state()
 
 
 def run_example(name):
