@@ -14,8 +14,7 @@ def monitor(model: Model, where: Where = "*", *, inputs: bool = False) -> Handle
 
     Each floating or complex tensor in the output has a row: the first is `"output"`, and the others
     go by their places, such as `"output.1"` or `"output.logits"`. A module that has no such tensor,
-    or never runs, is passed over.
-    Read the result with `ctx.get_stats()`.
+    or never runs, is passed over. Read the result with `ctx.get_stats()`.
 
     Args:
         model: The model. Paths are relative to it.

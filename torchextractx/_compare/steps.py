@@ -78,7 +78,8 @@ def run_step(
             generator = torch.Generator().manual_seed(0)
             torch.autograd.backward(roots, [_start_for(root, generator) for root in roots])
         read(context)
-        context.losses  # noqa: B018 - it is for the step to use the model's own losses, or not
+        # Reading them prevents the warning about unread losses, which a step may well leave out.
+        context.losses  # noqa: B018
         sketches = {Key(None, name): sketch(result) for name, result in named}
         for key, weight in run.weights().items():
             if weight.requires_grad:
@@ -95,7 +96,10 @@ def random_state() -> Tensor:
 
 
 def _start_for(root: Tensor, generator: torch.Generator) -> Tensor:
-    """Random numbers that every dtype holds exactly. A sum would hide what a norm takes out."""
+    """The gradient that backward starts from: random numbers that every dtype holds exactly.
+
+    Ones would not do, since the gradient of a softmax's or a norm's sum is zero.
+    """
     drawn = torch.randn(root.shape, generator=generator, device="cpu").bfloat16()
     return drawn.to(root) if root.dim() else torch.ones_like(root)
 

@@ -29,7 +29,9 @@ _SHAKE = _FLOOR = 2  # in units of eps
 _FINEST = 2.0**-19  # a long float32 sum errs by several of its own eps
 _TF32 = 2.0**-10
 _MOST_SHAKES = 4  # one can miss a near tie, as in a router
-_SAME_WEIGHTS = 0.05  # further apart, they are laid out otherwise, or the forward rows tell
+# Two weights that are further apart are transposed or simply differ, so their gradients are not
+# compared. A wrong weight shows in its module's output.
+_SAME_WEIGHTS = 0.05
 
 
 def compare(
