@@ -3,6 +3,8 @@
 import copy
 import re
 import warnings
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -66,10 +68,14 @@ def test_a_part_of_a_model_lists_and_removes_only_its_own():
     [
         "losses={'l1': lambda m, args, y: y.sum()}",
         "lambda m, args, y: tx.add_loss(m, 'l1', y.sum())",
+        "lambda m, args, y: tx.add_loss(m, 'l1', sum(row.sum() for row in y))",
+        "lambda m, args, y, name='l1': tx.add_loss(m, name, y.sum())",
+        "(lambda w: lambda m, args, y: tx.add_loss(m, 'l1', y @ w))(torch.ones(3))",
+        "partial(lambda name, m, args, y: tx.add_loss(m, name, y.sum()), 'l1')",
     ],
 )
-def test_a_cell_that_runs_twice_is_reported(argument):
-    namespace = {"tx": tx, "model": nn.Sequential(nn.Tanh())}
+def test_a_cell_that_runs_twice_is_refused(argument):
+    namespace = {"tx": tx, "torch": torch, "partial": partial, "model": nn.Sequential(nn.Tanh())}
     cell = f"tx.tap(model, '0', {argument})"
     exec(compile(cell, "<cell 1>", "exec"), namespace)
     with pytest.raises(ValueError, match=r"count twice.*tx\.taps\(model\)"):
@@ -82,6 +88,19 @@ def test_another_name_or_another_module_is_no_repeat():
     tx.tap(model, "1", losses={"aux": mean})
     tx.tap(model, "0", losses={"other": mean})
     assert len(tx.taps(model)) == 3
+
+
+@pytest.mark.parametrize("holder", [str, int, lambda n: SimpleNamespace(number=n)])
+def test_one_hook_with_other_names_is_no_repeat(holder):
+    def hook_for(label):
+        return lambda module, args, y: tx.add_loss(module, f"l{label}", y.sum())
+
+    model = nn.Tanh()
+    for number in (1, 2):
+        tx.tap(model, "", hook_for(holder(number)))
+    with tx.ExtraContext(model) as ctx:
+        model(torch.ones(2))
+        assert len(ctx.get_losses()) == 2
 
 
 def test_modules_are_chosen_by_a_whole_match_or_by_themselves():

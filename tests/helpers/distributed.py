@@ -65,3 +65,21 @@ def dtensors(rank, compiled=False):
         assert ctx.get_metrics(sync=True)["m"] == 23
         ctx.total_loss().backward()
     close(weight.grad.full_tensor(), 2 * torch.arange(4.0))
+
+
+def unused_dtensor_term(rank):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    mesh, model = init_device_mesh("cpu", (2,)), nn.Identity()
+    weight = distribute_tensor(torch.arange(4.0), mesh, [Shard(0)]).requires_grad_()
+
+    def forward():
+        tx.add_loss(model, "unused", weight.sqrt().sum())
+        tx.add_loss(model, "used", weight.square().sum())
+        return (3 * weight).sum().full_tensor()
+
+    with tx.ExtraContext(model) as ctx:
+        y = torch.compile(forward, backend="aot_eager", fullgraph=True)()
+        (y + ctx.get_losses()["used"]).backward()
+    close(weight.grad.full_tensor(), 3 + 2 * torch.arange(4.0))

@@ -1,6 +1,9 @@
 """Ways to run a forward again, each with the one trait of its library that matters here."""
 
+import itertools
+
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 
@@ -91,3 +94,19 @@ def non_reentrant(function, x):
 
 TORCH = {"reentrant": reentrant, "non-reentrant": non_reentrant}
 UNKNOWN = {"offloading": Offloading.apply, "setup_context": WithSetup.apply, "deferred": deferred}
+
+
+def by_saved_hooks(function, x):
+    """Another library's non-reentrant checkpoint, or on an old release torch's own."""
+    if torch.__version__ < "2.8":
+        return non_reentrant(function, x)
+    saved, numbers = [], itertools.count()
+
+    def unpack(number):
+        if not saved:
+            with torch.enable_grad(), saved_tensors_hooks(saved.append, lambda _: None):
+                function(x)
+        return saved[number].detach()
+
+    with saved_tensors_hooks(lambda _: next(numbers), unpack):
+        return function(x)

@@ -152,3 +152,20 @@ def test_a_loss_under_no_grad_is_refused_only_beside_terms_that_train():
     check(body, True)
     with pytest.raises(RuntimeError, match="'z' was recorded under no_grad"):
         check(body, True, between=lambda ctx: ctx.add_loss("z", batch(requires_grad=True).sum()))
+
+
+@each_kind
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_an_array_too_large_to_copy_is_checked(reentrant, is_changed):
+    model = Script(lambda self, x: (x * tx.get_context(self)["table"][0][0, -1]).sin())
+    table, x = np.full((2**11, 2**11), 2.0).T, batch(requires_grad=True)
+    with tx.ExtraContext(model) as ctx:
+        ctx["table"] = [table]
+        y = checkpoint(model, x, use_reentrant=reentrant).sum()
+    if is_changed:
+        table[0, -1] = 3
+        with pytest.raises(RuntimeError, match="array under the shared key 'table'"):
+            y.backward()
+    else:
+        y.backward()
+        close(x.grad, 2 * (2 * x).cos())

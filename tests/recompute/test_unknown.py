@@ -8,7 +8,7 @@ from torch import nn
 
 import torchextractx as tx
 from tests.helpers.observed import check_rows, retained
-from tests.helpers.reruns import UNKNOWN, Offloading, Reversed, WithSetup, plain
+from tests.helpers.reruns import UNKNOWN, Offloading, Reversed, WithSetup, by_saved_hooks, plain
 from tests.models import Script, batch, close, gradients, with_twin
 
 each_function = pytest.mark.parametrize("wrap", UNKNOWN.values(), ids=UNKNOWN)
@@ -178,3 +178,32 @@ def test_gradient_report_refuses_and_leaves_grad_alone():
     with tx.ExtraContext(model) as ctx, pytest.raises(RuntimeError, match=r"writes to \.grad"):
         ctx.gradient_report(model[1](Offloading.apply(model[0], batch(requires_grad=True))).sum())
     assert gradients(model) == [None] * 4
+
+
+@pytest.mark.parametrize("change", ["replaced", "in place", "removed", "added", "closed"])
+def test_a_checkpoint_that_cannot_be_rewound_refuses_a_changed_object(change):
+    model, gain = Gain().eval(), torch.tensor(2.0)
+    with contextlib.ExitStack() as stack:
+        ctx = stack.enter_context(tx.ExtraContext(model))
+        if change != "added":
+            ctx["gain"] = gain
+        y = by_saved_hooks(model, batch(requires_grad=True))
+        changes = {"in place": gain.neg_, "removed": lambda: ctx.pop("gain"), "closed": stack.close}
+        changes.get(change, lambda: ctx.put("gain", 3.0))()
+        with pytest.raises(RuntimeError, match="shared object 'gain' is not as it was"):
+            y.sum().backward()
+
+
+def test_a_checkpoint_that_cannot_be_rewound_is_exact_with_what_it_shares_itself():
+    def share(self, x):
+        tx.get_context(self)["gain"] = x.mean() * tx.get_context(self)["step"]
+        return x.tanh()
+
+    model, twin = with_twin(nn.Sequential(Script(share), Gain()))
+    x = batch(requires_grad=True)
+    for net, run in ((model, by_saved_hooks), (twin, plain)):
+        with tx.ExtraContext(net) as ctx:
+            for step in (1, 2):
+                ctx["step"] = step
+                (run(net, x) + run(net, 2 * x)).sum().backward()
+    close(gradients(model[1]), gradients(twin[1]))

@@ -115,6 +115,30 @@ def test_a_tap_outside_the_graph_that_used_its_tensor_is_refused(compiler):
             ctx.get_gradients()
 
 
+@pytest.mark.parametrize("returns_base", [False, True])
+def test_a_view_that_the_graph_used_and_returned_is_refused(compiler, returns_base):
+    def function(x):
+        base = x.tanh()
+        view = base.t()
+        return view, base if returns_base else view[0], view.exp()
+
+    compiled = compiler(function)
+    model = Script(lambda self, x: compiled(x))
+    with tx.tap(model, "", gradients="h"), tx.ExtraContext(model) as ctx:
+        sum(y.sum() for y in model(batch(requires_grad=True))).backward()
+        with pytest.raises(RuntimeError, match="cannot be seen whole: a compiled graph"):
+            ctx.get_gradients()
+
+
+def test_a_view_that_eager_code_takes_of_a_result_is_exact(compiler):
+    compiled = compiler(lambda x: (x.tanh(), x.exp()))
+    model = Script(lambda self, x: compiled(x)[0].t())
+    with tx.tap(model, "", gradients="h"), tx.ExtraContext(model) as ctx:
+        y = model(batch(requires_grad=True))
+        y.sin().sum().backward()
+        close(ctx.get_gradients(), {"h": [y.cos()]})
+
+
 def test_a_penalty_on_a_compiled_gradient_is_refused(compiler):
     model, x = nn.Sequential(nn.Linear(6, 6), nn.Tanh()), batch(requires_grad=True)
     with tx.tap(model, "0", gradients="h"), tx.ExtraContext(model) as ctx:

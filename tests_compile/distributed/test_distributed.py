@@ -1,7 +1,7 @@
 import pytest
 
 from tests.distributed.wrapped import DDP_OPTIONS, FSDP_SETTINGS, OBJECTIVES, train
-from tests.helpers.distributed import dtensors, pipeline
+from tests.helpers.distributed import dtensors, pipeline, unused_dtensor_term
 
 pytestmark = pytest.mark.needs_torch(2, 11)
 
@@ -26,3 +26,7 @@ def test_compiled_pipeline_stages(ranks):
 
 def test_dtensor_terms_in_a_graph(ranks):
     ranks(dtensors, True)
+
+
+def test_a_dtensor_term_that_is_left_out_changes_no_gradient(ranks):
+    ranks(unused_dtensor_term)

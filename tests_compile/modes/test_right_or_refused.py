@@ -43,6 +43,27 @@ def test_a_term_that_is_left_out_changes_no_gradient(add, compiler):
     close(gradients(model), gradients(twin))
 
 
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_a_term_that_is_left_out_of_a_region_changes_no_gradient(compiler):
+    class Region(nn.Linear):
+        @torch.compiler.nested_compile_region
+        def forward(self, x):
+            y = super().forward(x)
+            tx.add_loss(self, "root", (y.square().sum() * self.gain).sqrt())
+            return y.tanh()
+
+    layers = [Region(WIDTH, WIDTH) for _ in range(4)]
+    for index, layer in enumerate(layers):
+        layer.register_buffer("gain", torch.tensor(float(index % 2)))
+    (model, twin), x = with_twin(nn.Sequential(*layers)), batch(requires_grad=True)
+    compiled = torch.compile(model, backend=compiler, fullgraph=True)
+    for net, call in [(twin, twin), (model, compiled)]:
+        with tx.ExtraContext(net) as ctx:
+            (call(x).sum() + ctx.get_losses(by_module=True)["1/root"]).backward()
+    assert all(gradient.isfinite().all() for gradient in gradients(twin))
+    close(gradients(model), gradients(twin))
+
+
 def test_a_graph_run_by_another_thread_is_refused_before_it_writes():
     def body(self, x):
         tx.get_context(self)["k"] = x.sum()

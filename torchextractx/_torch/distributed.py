@@ -194,3 +194,8 @@ def rebuilder_like(value: Any) -> Callable[[Tensor], Tensor]:
         shape=value.shape,
         stride=value.stride(),
     )
+
+
+def with_local_part(value: Any, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """A DTensor like `value`, with this rank's elements changed."""
+    return rebuilder_like(value)(change(value.to_local()), placements=value.placements)  # type: ignore[call-arg]

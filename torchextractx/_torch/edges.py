@@ -119,9 +119,16 @@ def each_use(
                     pending.append(parent)
 
 
-def has_other_outputs(node: Any) -> bool:
-    """Whether this is a compiled graph with several results that have a gradient. It may have
-    computed one from another, and a hook outside would miss that use."""
+def has_other_outputs(tensor: Tensor) -> bool:
+    """Whether `tensor` is one of several results of a compiled graph that have a gradient. The
+    graph may have computed one from another, and a hook outside would miss that use.
+
+    AOTAutograd makes some of a graph's results again outside it, as views of the node's outputs.
+    """
+    node: Any = tensor.grad_fn
+    if is_view := not is_compiled_node(node) and tensor._base is not None:
+        node = tensor._base.grad_fn  # type: ignore[union-attr]
     if not is_compiled_node(node):
         return False
-    return sum(info.requires_grad for info in node._forward_cls.metadata.output_info) > 1
+    results = [info for info in node._forward_cls.metadata.output_info if info.requires_grad]
+    return len(results) > 1 and (not is_view or any(info.base_idx is not None for info in results))

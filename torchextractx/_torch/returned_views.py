@@ -84,7 +84,7 @@ def correct_routes(views: Sequence[Observed], graph: fx.Graph, variables: Iterab
         if view.node in nodes_behind(others):
             view.way.items[0] = ConstantVariable.create("lost")
         else:  # all its uses lie outside the graph
-            view.way.items[:] = ConstantVariable.create("outside"), outputs[id(view.example)][1]
+            view.way.items[:] = ConstantVariable.create("returned"), outputs[id(view.example)][1]
 
 
 def _inputs_of(graph: fx.Graph) -> list[Tensor]:
