@@ -7,6 +7,7 @@ It needs transformers and diffusers.
 
 import argparse
 import copy
+import ctypes
 import resource
 import time
 import types
@@ -20,6 +21,7 @@ from torch.nn import functional as F
 
 import torchextractx as tx
 
+M_MMAP_THRESHOLD = -3
 SIZES = dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=4, intermediate_size=48)
 TEXT = dict(vocab_size=64, **SIZES)
 
@@ -252,6 +254,8 @@ def pretrained(options):
 
 def depth(options):
     """Run this alone: the memory is the process's peak, which only grows."""
+    # Glibc must hand freed tensors back, or the figure is that of its fragmented heap.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)
     step, start = on(4096, 256), None
     for layers in (2, 20, 200):
         model = nn.Sequential(

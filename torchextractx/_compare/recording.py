@@ -13,6 +13,7 @@ from torchextractx._compare.following import Graded
 from torchextractx._compare.steps import Ends, Key, Named, Run, run_step, tap_edges
 from torchextractx._contexts.calls import add_output, watch
 from torchextractx._contexts.extra import ExtraContext
+from torchextractx._contexts.lookup import get_context
 from torchextractx._torch.trees import is_inexact
 
 _MARK = "compare:"  # sets our names apart from the model's own
@@ -23,21 +24,25 @@ def record(
 ) -> tuple[dict[Key, Tensor], Ends]:
     """`modules` go by the reference's paths. A gradient is kept where the reference has one."""
     kept: dict[Key, Tensor] = {}
+    places: dict[str, tuple[str, str]] = {}  # the path and the name behind each of our labels
 
-    def keep_results(named: Named) -> list[Tensor]:
-        kept.update({Key(None, name): result.detach().clone() for name, result in named})
-        return [result for _, result in named]
+    def keep_values(results: Named) -> list[Tensor]:
+        """Reading copies them, so do that before backward adds the gradients."""
+        kept.update({Key(None, name): result.detach().clone() for name, result in results})
+        for label, values in get_context(run.model).pop_outputs(by_module=True).items():
+            prefix, is_ours, name = label.partition(_MARK)
+            if is_ours:
+                places[label] = (path := run.rename(prefix.removesuffix("/"))), name
+                kept.update({Key(path, name, call): x for call, x in enumerate(values)})
+        return [result for _, result in results]
 
-    def read(context: ExtraContext) -> None:
+    def keep_gradients(context: ExtraContext) -> None:
         gradients = context.pop_gradients(by_module=True, allow_unused=True)
-        for label, values in context.pop_outputs(by_module=True).items():
-            path, is_ours, name = label.partition(_MARK)
-            path = run.rename(path.removesuffix("/"))
-            kept.update({Key(path, name, call): x for call, x in enumerate(values) if is_ours})
+        for label, (path, name) in places.items():
             calls = sorted(graded.get(path, {}).get(name, ()))
             for call, gradient in zip(calls, gradients.get(label, ()), strict=False):
-                if call < len(values):
-                    found = torch.zeros_like(values[call]) if gradient is None else gradient
+                if (value := kept.get(Key(path, name, call))) is not None:
+                    found = torch.zeros_like(value) if gradient is None else gradient
                     kept[Key(path, name, call, True)] = found
 
     groups: dict[tuple[str, ...], list[nn.Module]] = {}  # like blocks share a tap, and so a graph
@@ -46,7 +51,7 @@ def record(
     with contextlib.ExitStack() as taps:
         for watched, members in groups.items():
             taps.enter_context(tap_edges(run.model, members, functools.partial(_see, watched)))
-        return kept, run_step(run, keep_results, read)
+        return kept, run_step(run, keep_values, keep_gradients)
 
 
 def _see(watched: Collection[str], module: nn.Module, side: str, named: Named) -> list[Tensor]:
