@@ -664,6 +664,14 @@ def test_a_monitor(scaled):
     assert logged == [stats_to_log(history[0]), {}, stats_to_log(history[2])]
 
 
+def test_a_metric_may_have_a_name_like_those_of_the_statistics():
+    model = Model()
+    tx.tap(model, "net", metrics={"stats/own": lambda *_: 2.0})
+    trainer = trainer_for(model, logging_steps=1)
+    trainer.train()
+    assert trainer.state.log_history[0]["stats/own"] == 2
+
+
 def logger_of(trainer):
     """The entries that a logger gets."""
     callback, entries = transformers.TrainerCallback(), []

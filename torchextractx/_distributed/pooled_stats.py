@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from torchextractx._distributed.pooling import agree, counts_here, device_of, group_to_pool
 from torchextractx._store.stats import Stats, stats_of
-from torchextractx._store.tally import Measured, Source
+from torchextractx._store.tally import Measured
 from torchextractx._terms.devices import widest_float
 from torchextractx._terms.moments import Moments, merged
 
@@ -28,9 +28,10 @@ def pooled_stats(measured: Measured, group: dist.ProcessGroup | None = None) -> 
     if (group := group_to_pool(group)) is None:
         return local_stats(measured)
     ours: Measured = {}
-    for (key, stage, holders), moments in measured.items():
-        counted = moments if counts_here(holders, group) else Moments()
-        ours[Source(key, stage)] = merged([ours.get(Source(key, stage), Moments()), counted])
+    for source, moments in measured.items():
+        counted = moments if counts_here(source.holders, group) else Moments()
+        pooled_source = source._replace(holders=None)
+        ours[pooled_source] = merged([ours.get(pooled_source, Moments()), counted])
     sources = agree("stats", list(ours), group)
     if not sources:
         return Stats({})

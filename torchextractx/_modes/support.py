@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import types
 from typing import Any
@@ -14,22 +15,22 @@ from torchextractx._torch.version import TORCH_VERSION
 
 OLDEST_COMPILED_TORCH = (2, 11)
 
-_support: list[bool] = []
-
 
 @constant_to_dynamo
 def _is_supported() -> bool:
-    if not _support:
-        reason = _load_dynamo_internals()
-        _support.append(reason is None)
-        if reason is not None:
-            _exclude_package_from_compilation()
-            warn(
-                f"torchextractx cannot record inside compiled graphs on torch {torch.__version__}"
-                f" ({reason}). Each call becomes a graph break: results are right, but slower, "
-                "and fullgraph=True fails. Use a supported torch, 2.11 or later."
-            )
-    return _support[0]
+    return _check_support()
+
+
+@functools.cache
+def _check_support() -> bool:
+    if (reason := _load_dynamo_internals()) is not None:
+        _exclude_package_from_compilation()
+        warn(
+            f"torchextractx cannot record inside compiled graphs on torch {torch.__version__} "
+            f"({reason}). Each call becomes a graph break: results are right, but slower, and "
+            "fullgraph=True fails. Use a supported torch, 2.11 or later."
+        )
+    return reason is None
 
 
 def _load_dynamo_internals() -> str | None:

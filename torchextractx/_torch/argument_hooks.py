@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchextractx._torch.autograd import graph_task_id
+from torchextractx._torch.autograd import edges_behind, graph_task_id
 from torchextractx._torch.edges import (
     NODES_ARE_NUMBERED,
     Edge,
-    each_use,
     edge_to,
     next_number,
     user_of,
@@ -47,7 +46,8 @@ class _Call:
             self.cuts[edge_to(node, index)] = None if tensor is argument else cutter_for(argument)
 
     def follow(self, results: Sequence[Tensor]) -> None:
-        each_use(results, self.first, self._hook)
+        for edge in edges_behind(results, lambda node: node._sequence_nr() >= self.first):
+            self._hook(*edge)
 
     def _hook(self, node: Any, position: int, parent: Any, index: int) -> None:
         edge, user = edge_to(parent, index), user_of(node)

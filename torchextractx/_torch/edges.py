@@ -11,7 +11,6 @@ from __future__ import annotations
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -102,21 +101,6 @@ def users_of(edge: Edge) -> list[User]:
         _latest.clear()
         _latest[task] = users
     return users.get(edge, [])
-
-
-def each_use(
-    outputs: Iterable[Tensor], since: int, visit: Callable[[Any, int, Any, int], None]
-) -> None:
-    """`visit(node, position, parent, index)` for the nodes behind `outputs`, from `since` on."""
-    pending: list[Any] = [tensor.grad_fn for tensor in outputs]
-    seen = set()
-    for node in pending:
-        if node is not None and node not in seen and node._sequence_nr() >= since:
-            seen.add(node)
-            for position, (parent, index) in enumerate(node.next_functions):
-                if parent is not None:
-                    visit(node, position, parent, index)
-                    pending.append(parent)
 
 
 def has_other_outputs(tensor: Tensor) -> bool:

@@ -6,9 +6,8 @@ runs no hook of ours, so only the block around it can tell the user.
 
 from __future__ import annotations
 
-from torchextractx._python.warn import SourceLine, is_ours
 from torchextractx._torch.backward import count_backward_passes
-from torchextractx._torch.frames import callers, inline_only
+from torchextractx._torch.frames import inline_only
 
 
 class Progress:
@@ -20,7 +19,6 @@ class Progress:
         self.reached_parameter = False
         self.excused = False  # the user has been told, or an inner block took over
         self._open = True
-        self.site = _with_statement()
         self._passes_before = count_backward_passes()
 
     @inline_only
@@ -55,12 +53,3 @@ class Progress:
     def _refuse(self, reason: str) -> None:
         self.excused = True
         raise RuntimeError(f"This `extensions` block computed nothing: {reason}")
-
-
-def _with_statement() -> SourceLine:
-    """The user's line that is opening the block."""
-    for frame in callers():
-        file = frame.f_code.co_filename
-        if not is_ours(file) and frame.f_globals.get("__name__") != "contextlib":
-            return file, frame.f_lineno
-    return None

@@ -64,8 +64,8 @@ class ParameterUses:
             tolerance = len(terms) * torch.finfo(total.dtype).eps
         return not error > tolerance * scale  # overflows, as under a GradScaler, prove nothing
 
-    def by_sample(self, shape: torch.Size, total: Tensor | None) -> SampleGradients:
-        """`total` is the parameter's gradient, if these uses account for it."""
+    def by_sample(self, shape: torch.Size, total: Tensor) -> SampleGradients:
+        """`total` is the parameter's gradient, which these uses account for."""
         # Reusing it saves a sum over the samples. After half-precision kernels it is too coarse.
         precise = self.eps <= torch.finfo(torch.float32).eps
         return SampleGradients(self.contributions, shape, total if precise else None)

@@ -18,7 +18,7 @@ OnStats: TypeAlias = Callable[[int, Stats], object] | None
 
 
 class Options:
-    on_stats: OnStats = None  # for one that 0.4.0 saved
+    on_stats: OnStats = None  # a stored one may lack it
 
     def __init__(
         self,

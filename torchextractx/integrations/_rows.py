@@ -19,6 +19,10 @@ from torchextractx._distributed.pooling import device_of
 from torchextractx._torch.trees import map_tensors, tensors_in
 
 
+def _lengths(batch: object) -> list[int]:
+    return [len(tensor) for tensor in tensors_in(batch) if tensor.dim()]
+
+
 class Rows(NamedTuple):
     given: int
     new: int  # the first of them, which are no repeats
@@ -27,13 +31,13 @@ class Rows(NamedTuple):
     @classmethod
     def of(cls, batch: object) -> Rows:
         """For a dataloader that does not tell its sizes."""
-        sizes = [len(tensor) for tensor in tensors_in(batch) if tensor.dim()]
+        sizes = _lengths(batch)
         rows = sizes[0] if sizes else len(batch) if isinstance(batch, list) else 1
         return cls(rows, rows)
 
     def can_cut(self, batch: object) -> bool:
         """A tensor may hold several parts of `given` rows, as DPO's chosen and rejected do."""
-        sizes = [len(tensor) for tensor in tensors_in(batch) if tensor.dim()]
+        sizes = _lengths(batch)
         return bool(sizes) and all(size % self.given == 0 for size in sizes)
 
     def cut(self, batch: Any) -> Any:

@@ -36,6 +36,7 @@ class TrainingLog:
         self.optimizer_step = Window(training=True, same_batch=same_batch)
         self.stats = StepStats(options.on_stats, pooled)
         self.keys = Keys()
+        self.stats_keys: set[str] = set()  # in the latest entry
 
     def clear(self) -> None:
         self.window.clear()
@@ -65,6 +66,6 @@ class TrainingLog:
         stats = self.stats.entry()
         if shared := stats.keys() & {*entry, *self.keys.theirs}:
             raise collision("A row of statistics", min(shared))
-        entry |= stats
+        entry, self.stats_keys = entry | stats, set(stats)
         self.keys.ours.update(entry)
         return entry

@@ -7,6 +7,7 @@ from typing import Any
 
 MOVED = {
     "_around": "_attach.site",
+    "_attach.saved_handles": "_stored.handles",
     "_distributed.inject": "_attach.inject",
     "_graph_calls": "_contexts.symbolic",
     "_localize": "_tracebacks.notes",
@@ -24,8 +25,8 @@ MOVED = {
 # Names that have not gone with the rest of their module.
 RENAMED = {
     "_around.blank_around": "_attach.site.blank_site",
-    "_tap._remove": "_attach.saved_handles.remove",
-    "_tap._update_fusion": "_attach.saved_handles.restore_fusion",
+    "_tap._remove": "_stored.handles.remove",
+    "_tap._update_fusion": "_stored.handles.restore_fusion",
 }
 
 
