@@ -14,15 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchextractx._torch.autograd import edges_behind, graph_task_id
-from torchextractx._torch.edges import (
-    NODES_ARE_NUMBERED,
-    Edge,
-    edge_to,
-    next_number,
-    user_of,
-    users_of,
-)
+from torchextractx._torch import autograd, edges
+from torchextractx._torch.edges import Edge
 from torchextractx._torch.gradient_hooks import Receive, base_of, can_follow_base, cutter_for
 
 HANDED_ON = "the module hands this argument on, so later uses cannot be told from its own"
@@ -34,7 +27,7 @@ open_calls: Any = WeakIdKeyDictionary()
 
 class _Call:
     def __init__(self, argument: Tensor, receive: Receive) -> None:
-        self.receive, self.first, self.last = receive, next_number(), 0
+        self.receive, self.first, self.last = receive, edges.next_number(), 0
         self.hooked: set[tuple[int, int]] = set()
         self.task, self.parts = -1, list[Tensor | None]()
         # A change in place to a view is a use of its base.
@@ -43,14 +36,16 @@ class _Call:
         for tensor in [argument, base_of(argument)] if can_follow_base(argument) else [argument]:
             node, index = torch.autograd.graph.get_gradient_edge(tensor)[:2]
             self.held.append(node)
-            self.cuts[edge_to(node, index)] = None if tensor is argument else cutter_for(argument)
+            self.cuts[edges.edge_to(node, index)] = (
+                None if tensor is argument else cutter_for(argument)
+            )
 
     def follow(self, results: Sequence[Tensor]) -> None:
-        for edge in edges_behind(results, lambda node: node._sequence_nr() >= self.first):
+        for edge in autograd.edges_behind(results, lambda node: node._sequence_nr() >= self.first):
             self._hook(*edge)
 
     def _hook(self, node: Any, position: int, parent: Any, index: int) -> None:
-        edge, user = edge_to(parent, index), user_of(node)
+        edge, user = edges.edge_to(parent, index), edges.user_of(node)
         if self._counts(edge, user.changes_a_view) and (user.identity, position) not in self.hooked:
             self.hooked.add((user.identity, position))
             node.register_hook(functools.partial(self._arrive, position, self.cuts[edge]))
@@ -59,14 +54,14 @@ class _Call:
         return edge in self.cuts and (changes_a_view or self.cuts[edge] is None)
 
     def _arrive(self, position: int, cut: Any, gradients: Sequence[Any], _: object) -> None:
-        if self.task != graph_task_id():
-            self.task, self.parts = graph_task_id(), []
+        if self.task != autograd.graph_task_id():
+            self.task, self.parts = autograd.graph_task_id(), []
         part = gradients[position]
         self.parts.append(part if part is None or cut is None else cut(part))
         users = [
             user.identity
             for edge in self.cuts
-            for user in users_of(edge)
+            for user in edges.users_of(edge)
             if self.first <= user.number < self.last and self._counts(edge, user.changes_a_view)
         ]
         if not users or not {identity for identity, _ in self.hooked}.issuperset(users):
@@ -79,7 +74,7 @@ class _Call:
 
 
 def begin_call(argument: Tensor, receive: Receive) -> None:
-    if NODES_ARE_NUMBERED:
+    if edges.NODES_ARE_NUMBERED:
         open_calls.setdefault(argument, []).append(_Call(argument, receive))
     else:
         receive("the gradient at a module's input needs torch 2.2")
@@ -99,8 +94,8 @@ def end_call(argument: Tensor, outputs: list[Tensor]) -> None:
     if not open_calls[argument]:
         del open_calls[argument]
     call.follow(outputs)
-    is_unchanged = argument.grad_fn is None or user_of(argument.grad_fn).number < call.first
-    call.last, call.held = next_number(), []
+    is_unchanged = argument.grad_fn is None or edges.user_of(argument.grad_fn).number < call.first
+    call.last, call.held = edges.next_number(), []
     if is_unchanged and any(output is argument for output in outputs):
         receive, call.receive = call.receive, lambda gradient: None
         receive(HANDED_ON)
