@@ -115,15 +115,15 @@ def test_a_tap_outside_the_graph_that_used_its_tensor_is_refused(compiler):
             ctx.get_gradients()
 
 
-@pytest.mark.parametrize("returns_base", [False, True])
-def test_a_view_that_the_graph_used_and_returned_is_refused(compiler, returns_base):
+@pytest.mark.parametrize("of", ["a hidden tensor", "a result", "an activation", "a leaf"])
+def test_a_view_that_the_graph_used_and_returned_is_refused(compiler, of):
     def function(x):
-        base = x.tanh()
+        base = x if of in ("an activation", "a leaf") else x.tanh()
         view = base.t()
-        return view, base if returns_base else view[0], view.exp()
+        return view, base if of == "a result" else view[0], view.exp()
 
     compiled = compiler(function)
-    model = Script(lambda self, x: compiled(x))
+    model = Script(lambda self, x: compiled(x if of == "a leaf" else 2 * x))
     with tx.tap(model, "", gradients="h"), tx.ExtraContext(model) as ctx:
         sum(y.sum() for y in model(batch(requires_grad=True))).backward()
         with pytest.raises(RuntimeError, match="cannot be seen whole: a compiled graph"):

@@ -44,6 +44,7 @@ class User(NamedTuple):
     identity: int
     number: int  # grows as the forward runs
     changes_a_view: bool
+    returns_views: bool  # a compiled graph that may have used them too
 
 
 def running_passes() -> list[Pass]:
@@ -78,7 +79,7 @@ def edge_to(node: Any, index: int) -> Edge:
 
 def user_of(node: Any) -> User:
     number = node._sequence_nr() if NODES_ARE_NUMBERED else 0
-    return User(id(node.metadata), number, node.name().endswith("CopySlices"))
+    return User(id(node.metadata), number, node.name().endswith("CopySlices"), _returns_views(node))
 
 
 def next_number() -> int:
@@ -109,10 +110,15 @@ def has_other_outputs(tensor: Tensor) -> bool:
 
     AOTAutograd makes some of a graph's results again outside it, as views of the node's outputs.
     """
-    node: Any = tensor.grad_fn
-    if is_view := not is_compiled_node(node) and tensor._base is not None:
-        node = tensor._base.grad_fn  # type: ignore[union-attr]
-    if not is_compiled_node(node):
-        return False
-    results = [info for info in node._forward_cls.metadata.output_info if info.requires_grad]
-    return len(results) > 1 and (not is_view or any(info.base_idx is not None for info in results))
+    if is_compiled_node(tensor.grad_fn):
+        return len(_results_of(tensor.grad_fn)) > 1
+    return tensor._base is not None and _returns_views(tensor._base.grad_fn)
+
+
+def _returns_views(node: Any) -> bool:
+    results = _results_of(node) if is_compiled_node(node) else []
+    return len(results) > 1 and any(info.base_idx is not None for info in results)
+
+
+def _results_of(node: Any) -> list[Any]:
+    return [info for info in node._forward_cls.metadata.output_info if info.requires_grad]

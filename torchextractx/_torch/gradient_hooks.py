@@ -22,7 +22,7 @@ from torch.fx.traceback import has_preserved_node_meta
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
-from torchextractx._torch.edges import Edge, edge_to, user_of, users_of
+from torchextractx._torch.edges import NODES_ARE_NUMBERED, Edge, edge_to, user_of, users_of
 from torchextractx._torch.tracers import current_trace, dispatch_modes
 
 # Gets a gradient, or else the reason why it cannot be seen whole.
@@ -54,6 +54,26 @@ def on_gradient(value: Tensor, receive: Receive, register: Register) -> list[Rem
             receive(cut(gradient) if users and is_whole else _CHANGED_VIEW)
 
     return [register(base_of(value), at_base), register(value, at_view)]
+
+
+def unless_from_graph(value: Tensor, receive: Receive, reason: str) -> Receive:
+    """`receive`, which gets `reason` if `value` is a view that a compiled graph took of its input.
+
+    Only backward can find that graph, among the users of the input. A view that was taken right
+    after its base was made, as in a `Linear`, is spared the search.
+    """
+    if value.grad_fn is None or not (is_view(value) and NODES_ARE_NUMBERED):
+        return receive
+    steps, source = _steps_to_base(value), base_of(value).grad_fn
+    number = user_of(value.grad_fn).number
+    if source is not None and user_of(source).number + len(steps) == number:
+        return receive
+
+    def checked(gradient: Tensor | str) -> None:
+        users = [user for edge, _ in steps for user in users_of(edge)]
+        receive(reason if any(u.returns_views and u.number < number for u in users) else gradient)
+
+    return checked
 
 
 def _steps_to_base(view: Tensor) -> list[tuple[Edge, int]]:
