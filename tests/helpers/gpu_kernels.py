@@ -9,8 +9,6 @@ import runpy
 
 import pytest
 import torch
-import torch.utils._triton
-from torch._inductor import async_compile, config
 
 BLOCK = 16
 
@@ -42,8 +40,8 @@ def gpu_kernels(monkeypatch, tmp_path_factory):
         kernels.append(Interpreted(name, source, tmp_path_factory.mktemp("kernel")))
         return kernels[-1]
 
-    monkeypatch.setattr(async_compile.AsyncCompile, "triton", triton)
-    monkeypatch.setattr(torch.utils._triton, "triton_hash_with_backend", lambda: "interpreter")
-    with config.patch(cpu_backend="triton", force_disable_caches=True):
+    monkeypatch.setattr("torch._inductor.async_compile.AsyncCompile.triton", triton)
+    monkeypatch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "interpreter")
+    with torch._inductor.config.patch(cpu_backend="triton", force_disable_caches=True):
         yield
     assert kernels, "Inductor wrote no Triton kernel"

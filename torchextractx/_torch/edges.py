@@ -17,7 +17,12 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from torchextractx._torch.autograd import graph_task_id, is_compiled_node, nodes_behind
+from torchextractx._torch.autograd import (
+    COMPILED_NODE,
+    graph_task_id,
+    is_compiled_node,
+    nodes_behind,
+)
 from torchextractx._torch.version import TORCH_VERSION
 
 NODES_ARE_NUMBERED = TORCH_VERSION >= (2, 2)
@@ -79,7 +84,9 @@ def edge_to(node: Any, index: int) -> Edge:
 
 def user_of(node: Any) -> User:
     number = node._sequence_nr() if NODES_ARE_NUMBERED else 0
-    return User(id(node.metadata), number, node.name().endswith("CopySlices"), _returns_views(node))
+    name = node.name()
+    returns_views = name == COMPILED_NODE and _returns_views(node)
+    return User(id(node.metadata), number, name.endswith("CopySlices"), returns_views)
 
 
 def next_number() -> int:

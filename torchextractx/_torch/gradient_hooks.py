@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor, strided
@@ -62,12 +62,13 @@ def unless_from_graph(value: Tensor, receive: Receive, reason: str) -> Receive:
     Only backward can find that graph, among the users of the input. A view that was taken right
     after its base was made, as in a `Linear`, is spared the search.
     """
-    if value.grad_fn is None or not (is_view(value) and NODES_ARE_NUMBERED):
+    node: Any = value.grad_fn
+    if node is None or value._base is None or not NODES_ARE_NUMBERED:
         return receive
-    steps, source = _steps_to_base(value), base_of(value).grad_fn
-    number = user_of(value.grad_fn).number
-    if source is not None and user_of(source).number + len(steps) == number:
+    number, source = node._sequence_nr(), cast(Any, value._base.grad_fn)
+    if source is not None and source._sequence_nr() + 1 == number:
         return receive
+    steps = _steps_to_base(value)
 
     def checked(gradient: Tensor | str) -> None:
         users = [user for edge, _ in steps for user in users_of(edge)]
