@@ -35,7 +35,7 @@ def examples():
         for names, text, line in docstrings(ast.parse(file.read_bytes())):
             if ">>>" in text:
                 name = ".".join([*file.relative_to(PACKAGE).with_suffix("").parts, *names])
-                compiles = re.search(r"\.compile\(|torch\.export\.\w+\(", text)
+                compiles = re.search(r"\.compile\(|\.compare\(|torch\.export\.\w+\(", text)
                 marks = [pytest.mark.needs_torch(2, 11)] if compiles else []
                 yield pytest.param(name, text, file, line, id=name, marks=marks)
 
