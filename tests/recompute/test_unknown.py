@@ -1,7 +1,10 @@
 """A forward that some other `autograd.Function` runs again is right, or is refused."""
 
 import contextlib
+import random
+import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -207,3 +210,87 @@ def test_a_checkpoint_that_cannot_be_rewound_is_exact_with_what_it_shares_itself
                 ctx["step"] = step
                 (run(net, x) + run(net, 2 * x)).sum().backward()
     close(gradients(model[1]), gradients(twin[1]))
+
+
+each_unrewound = pytest.mark.parametrize("run", [by_saved_hooks, WithSetup.apply])
+
+
+def scaled_by(read):
+    return Script(lambda self, x: (x * float(read(tx.get_context(self)["k"]))).sin())
+
+
+@each_unrewound
+@pytest.mark.parametrize("size", [1, 2**21 + 1])
+@pytest.mark.parametrize("change", ["none", "replaced", "in place"])
+def test_an_array_that_cannot_be_rewound_is_checked(run, size, change):
+    model, x = scaled_by(lambda box: box.table[-1]), batch(requires_grad=True)
+    with tx.ExtraContext(model) as ctx:
+        box = ctx["k"] = types.SimpleNamespace(table=np.full(size, 2.0))
+        y = run(model, x).sum()
+        if change == "none":
+            y.backward()
+            close(x.grad, 2 * (2 * x).cos())
+            return
+        box.table = box.table.copy() if change == "replaced" else box.table
+        box.table[-1] = 3
+        with pytest.raises(RuntimeError, match="shared object 'k' is not as it was"):
+            y.backward()
+
+
+GENERATORS = {
+    "python": (random.Random, random.Random.random),
+    "numpy": (np.random.default_rng, lambda generator: generator.random()),
+    "torch": (torch.Generator, lambda generator: torch.rand((), generator=generator, device="cpu")),
+}
+
+
+@each_unrewound
+@pytest.mark.parametrize(("make", "draw"), GENERATORS.values(), ids=GENERATORS)
+def test_a_generator_that_cannot_be_rewound_is_refused_once_it_has_drawn(run, make, draw):
+    idle, drawing, x = scaled_by(lambda _: 2), scaled_by(draw), batch(requires_grad=True)
+    with tx.ExtraContext(nn.ModuleList([idle, drawing])) as ctx:
+        ctx["k"] = make()
+        run(idle, x).sum().backward()
+        close(x.grad, 2 * (2 * x).cos())
+        with pytest.raises(RuntimeError, match="shared object 'k' is not as it was"):
+            run(drawing, x).sum().backward()
+
+
+@each_unrewound
+def test_an_object_too_deep_to_check_is_refused(run):
+    nested = bottom = [2.0]
+    for _ in range(100):
+        nested = [nested]
+    model = scaled_by(lambda _: bottom[0])
+    with tx.ExtraContext(model) as ctx, pytest.raises(RuntimeError, match="shared object 'k'"):
+        ctx["k"] = nested
+        run(model, batch(requires_grad=True)).sum().backward()
+
+
+@each_unrewound
+@pytest.mark.parametrize("another_forward", [False, True])
+def test_each_backward_of_a_pass_that_cannot_be_rewound_is_checked(run, another_forward):
+    model, x = scaled_by(float), batch(requires_grad=True)
+    with tx.ExtraContext(model) as ctx:
+        ctx["k"] = float("2")
+        first, second = run(model, x).sum(), run(model, x).sum()
+        ctx["k"] = float("2")  # another object, and the same number
+        first.backward()
+        close(x.grad, 2 * (2 * x).cos())
+        ctx["k"] = 3.0
+        if another_forward:
+            run(model, x)
+        with pytest.raises(RuntimeError, match="shared object 'k' is not as it was"):
+            second.backward()
+
+
+@each_unrewound
+def test_a_rerun_that_cannot_be_rewound_leaves_the_shared_objects_alone(run):
+    def share(self, x):
+        tx.get_context(self)["latest"] = x.detach()
+        return x.sin()
+
+    model, x = Script(share), batch(requires_grad=True)
+    with tx.ExtraContext(model) as ctx:
+        run(model, run(model, x)).sum().backward()
+        close(ctx["latest"], x.sin())
