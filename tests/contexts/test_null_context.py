@@ -32,7 +32,7 @@ def test_reads_are_empty():
 
 def test_it_has_every_public_name_of_the_real_context():
     public = {name for name in dir(tx.ExtraContext(nn.Identity())) if not name.startswith("_")}
-    assert public - set(dir(tx.NullContext())) == {"ReduceOps"}
+    assert public <= set(dir(tx.NullContext()))
 
 
 @pytest.mark.parametrize("method", WRITES)

@@ -63,7 +63,7 @@ def test_an_exception_unbinds_and_is_not_followed_by_a_warning():
 def test_bad_arguments():
     with pytest.raises(TypeError, match=r"nn\.Module"):
         tx.ExtraContext(Stack)
-    with pytest.raises(TypeError, match="logger must be callable"):
+    with pytest.raises(TypeError, match="logger must be a function"):
         tx.ExtraContext(Stack(), logger="log.txt")
     with pytest.raises(TypeError, match="usually `self`"):
         tx.add_loss("z", tensor(1.0), None)

@@ -17,7 +17,7 @@ from torchextractx._contexts.calls import add_metric
 from torchextractx._contexts.extra import ExtraContext
 from torchextractx._python.handle import Handle
 from torchextractx._torch.autograd import version_of
-from torchextractx._torch.modules import key_under, walk
+from torchextractx._torch.modules import key_under, parameters_of
 from torchextractx._torch.trees import named_results, tensors_in, with_tensors_replaced
 
 Named: TypeAlias = list[tuple[str, Tensor]]
@@ -45,12 +45,8 @@ class Run(NamedTuple):
     rename: Callable[[str], str] = str  # gives the reference's path
 
     def weights(self) -> dict[Key, nn.Parameter]:
-        """A weight that several modules share comes once, under its first name."""
-        found: dict[int, tuple[Key, nn.Parameter]] = {}
-        for path, module in walk(self.model):
-            for name, weight in module.named_parameters(recurse=False):
-                found.setdefault(id(weight), (Key(self.rename(path), name, WEIGHT, True), weight))
-        return dict(found.values())
+        found = parameters_of(self.model)
+        return {Key(self.rename(path), name, WEIGHT, True): weight for path, name, weight in found}
 
 
 class Ends(NamedTuple):

@@ -11,7 +11,7 @@ a later pause that also covers them.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
@@ -20,25 +20,21 @@ from torchextractx._store.base_context import BaseContext
 from torchextractx._store.binding import ATTRIBUTE
 from torchextractx._store.collector import Collector
 from torchextractx._terms.ignore import EVERYTHING, Patterns
-from torchextractx._torch.frames import inline_only, is_dynamo_compiling
+from torchextractx._torch.frames import inline_methods, is_dynamo_compiling
 from torchextractx._torch.modules import is_compiled_wrapper, unwrapped
 
 _lock = threading.Lock()
 
 
+@inline_methods
 class Pause:
     before: list[tuple[nn.Module, BaseContext]]  # the contexts that it must put back
     ignore: Patterns  # what the context's `ignore` must be put back to
 
-    def __init__(
-        self,
-        context: BaseContext,
-        roots: list[nn.Module],
-        paused_view: Callable[[BaseContext], BaseContext],
-    ) -> None:
-        self.context, self.roots, self.paused_view = context, roots, paused_view
+    def __init__(self, context: BaseContext, roots: list[nn.Module], view: type[Any]) -> None:
+        """`view(context)` makes what a paused module holds."""
+        self.context, self.roots, self.paused_view = context, roots, view
 
-    @inline_only
     def __enter__(self) -> None:
         if is_dynamo_compiling():
             return self._begin()
@@ -49,7 +45,6 @@ class Pause:
             self._begin()
             collector.pauses = [*collector.pauses, self]
 
-    @inline_only
     def __exit__(self, *exc_info: object) -> None:
         if is_dynamo_compiling():
             return self._end(not self.roots)
@@ -66,11 +61,10 @@ class Pause:
                 whole[0].ignore = self.ignore
             self._end(not (self.roots or whole))
 
-    @inline_only
     def _begin(self) -> None:
         context, collector = self.context, self.context._collector
         for root in self.roots:
-            held = _context_on(unwrapped(root))
+            held = getattr(unwrapped(root), ATTRIBUTE, None)
             if not isinstance(held, BaseContext):
                 raise ValueError(
                     f"paused() got a {type(root).__name__} that is no part of this context's "
@@ -79,10 +73,8 @@ class Pause:
             mode().note_lookup(held, unwrapped(root))  # it may be paused already
         self.modules = [m for root in self.roots or [collector.root] for m in root.modules()]
         # A compiled wrapper passes attribute writes on to the module inside it.
-        found = [(m, _context_on(m)) for m in self.modules if not is_compiled_wrapper(m)]
-        self.before = [
-            (m, old) for m, old in found if isinstance(old, BaseContext) and not old._paused
-        ]
+        own = [(m, getattr(m, ATTRIBUTE, None)) for m in self.modules if not is_compiled_wrapper(m)]
+        self.before = [(m, c) for m, c in own if isinstance(c, BaseContext) and not c._paused]
         self.ignore = context._ignore
         # If this is inside a checkpoint, its recomputation must start as things are now.
         mode().note_lookup(context, *[module for module, old in self.before if old is context])
@@ -93,16 +85,11 @@ class Pause:
         if not self.roots:  # also for code that holds the context itself
             mode().change_at_once(collector, "paused()", setattr, context, "_ignore", EVERYTHING)
 
-    @inline_only
     def _end(self, records_again: bool) -> None:
         context, collector = self.context, self.context._collector
         mode().rebind(collector, [(module, old) for module, old in self.before if old.active])
         if records_again:
             mode().change_at_once(collector, "paused()", setattr, context, "_ignore", self.ignore)
-
-
-def _context_on(module: nn.Module) -> object:
-    return getattr(module, ATTRIBUTE, None)
 
 
 def _note_pause(collector: Collector) -> None:

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,28 +19,31 @@ from torchextractx._terms.term import Term
 from torchextractx._torch.frames import is_dynamo_compiling
 from torchextractx._torch.state import is_plain_eager
 
-# The entries that a read covers, the reduced values, and the entries that count in each value.
-Reduced: TypeAlias = tuple[NamedEntries, dict[str, Any], NamedEntries]
+
+class Reduced(NamedTuple):
+    covered: NamedEntries
+    values: dict[str, Any]
+    sources: NamedEntries  # the entries that count in each value
 
 
 def reduced(
-    context: BaseContext, kind: str, default_op: str, by_module: bool, unpopped_in: Scope | None
+    context: BaseContext, kind: str, op: str, by_module: bool = False, within: Scope | None = None
 ) -> Reduced:
-    """With `unpopped_in`, only the losses from that scope which have not been popped."""
-    whole_model = not by_module and (unpopped_in is None or unpopped_in is WHOLE_MODEL)
+    """`op` is the default. With `within`, only that scope's losses which were not popped."""
+    whole_model = not by_module and (within is None or within is WHOLE_MODEL)
     is_plain = not is_dynamo_compiling() and is_plain_eager()
     if is_plain and whole_model and kind != "output" and context.active:
-        found = _reduced_plainly(context._collector, kind, default_op)
+        found = _reduced_plainly(context._collector, kind, op)
         if found is not None:
             return found
     context._require_open()
-    named = mode().named_entries(context, kind, by_module, unpopped_in)
+    named = mode().named_entries(context, kind, by_module, within)
     path_of = mode().paths(context._collector).first_of
-    results, sources = reduce_with_sources(kind, named, default_op, path_of, by_module)
+    results, sources = reduce_with_sources(kind, named, op, path_of, by_module)
     if not (is_plain or is_dynamo_compiling()):
         results = as_first_read(context, results)
         sources = {key: sources.get(key, []) for key in results}
-    return named, results, sources
+    return Reduced(named, results, sources)
 
 
 def _reduced_plainly(collector: Collector, kind: str, default_op: str) -> Reduced | None:
@@ -71,4 +74,4 @@ def _reduced_plainly(collector: Collector, kind: str, default_op: str) -> Reduce
         reduce = rows.sum if op == "sum" else rows.mean
         # Without an axis, backward has less to do.
         results[name], named[name] = reduce() if rows.dim() == 1 else reduce(0), terms
-    return named, results, named
+    return Reduced(named, results, named)

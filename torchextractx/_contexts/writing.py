@@ -47,8 +47,7 @@ def add(
         if usual and not (kind == "metric" and value.requires_grad):
             term = Term(value.clone(), op, owner)  # all that `snapshot` would do
         else:
-            term = Term(snapshot(kind, value), op, owner)
-            term.gradients_off = not (is_grad_enabled() or term.value.requires_grad)
+            term = Term(snapshot(kind, value), op, owner, is_grad_enabled())
         try:
             keep(collector, kind, name, term)
         except ValueError as error:

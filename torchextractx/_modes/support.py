@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import functools
 import sys
-import types
 from typing import Any
 
 import torch
 
 from torchextractx._python.warn import warn
-from torchextractx._torch.frames import constant_to_dynamo, inline_only, opaque_to_dynamo
-from torchextractx._torch.version import TORCH_VERSION
+from torchextractx._torch import frames, version
 
 OLDEST_COMPILED_TORCH = (2, 11)
 
 
-@constant_to_dynamo
+@frames.constant_to_dynamo
 def _is_supported() -> bool:
     return _check_support()
 
@@ -34,7 +32,7 @@ def _check_support() -> bool:
 
 
 def _load_dynamo_internals() -> str | None:
-    if TORCH_VERSION < OLDEST_COMPILED_TORCH:
+    if version.TORCH_VERSION < OLDEST_COMPILED_TORCH:
         return "the release is too old"
     try:
         from torchextractx._torch import dynamo
@@ -48,15 +46,13 @@ def _load_dynamo_internals() -> str | None:
 def _exclude_package_from_compilation() -> None:
     """Older releases cannot skip a frame together with all that it calls."""
     for name, module in list(sys.modules.items()):
-        if name.startswith("torchextractx.") and module is not None:
-            for member in list(vars(module).values()):
-                for item in vars(member).values() if isinstance(member, type) else [member]:
-                    item = item.fget if isinstance(item, property) else item
-                    if isinstance(item, types.FunctionType) and item.__module__ == name:
-                        inline_only(item, callees=False)
+        members = list(vars(module).values()) if name.startswith("torchextractx.") else []
+        for function in [found for member in members for found in frames.functions_of(member)]:
+            if function.__module__ == name:
+                frames.inline_only(function, callees=False)
 
 
-@opaque_to_dynamo
+@frames.opaque_to_dynamo
 def _break_graph() -> None:
     sys._getframe()  # for releases that ignore the decorator: none can trace this
 

@@ -46,14 +46,16 @@ def check_call(kind: str, name: object, value: object, op: object, weight: objec
     check_sign(name, weight)
     if isinstance(weight, Tensor) and not is_known_true(weight.numel() == 1):
         shape = tuple(getattr(value, "shape", ()))
-        sizes = zip(weight.shape, shape, strict=False)
-        if weight.dim() != len(shape) or any(
-            [is_known_true(ours != theirs) for ours, theirs in sizes]
-        ):
+        if shapes_differ(weight.shape, shape):
             raise ValueError(
                 f"add_metric({name!r}): a weight of shape {tuple(weight.shape)} does not fit a "
                 f"value of shape {shape}. Give one weight, or one for each element."
             )
+
+
+def shapes_differ(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    sizes = zip(first, second, strict=False)
+    return len(first) != len(second) or any([is_known_true(a != b) for a, b in sizes])
 
 
 def check_sign(name: object, weight: object) -> None:
@@ -65,6 +67,12 @@ def check_hook(name: object, hook: object) -> None:
     check_labels("hook", name, None)
     if not callable(hook):
         raise TypeError(f"add_hook({name!r}): expected a callable, not {type(hook).__name__}.")
+
+
+def check_function(keyword: str, given: object, example: str) -> None:
+    """For a keyword that takes a function or None."""
+    if given is not None and not callable(given):
+        raise TypeError(f"{keyword} must be a function {example}; got {type(given).__name__}.")
 
 
 def cannot_carry(call: str, obstacle: str) -> str:

@@ -6,7 +6,7 @@ import fnmatch
 import functools
 import re
 from collections.abc import Iterable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torchextractx._torch.frames import constant_to_dynamo
 
@@ -20,9 +20,8 @@ def as_patterns(ignore: str | Iterable[str] | None) -> Patterns:
     """The checked patterns, sorted, so that their order makes no other compiled graph."""
     if ignore is None:
         return ()
-    patterns = (
-        [ignore] if isinstance(ignore, str) or not isinstance(ignore, Iterable) else [*ignore]
-    )
+    is_single = isinstance(ignore, str) or not isinstance(ignore, Iterable)
+    patterns: list[Any] = [ignore] if is_single else [*ignore]
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(

@@ -13,12 +13,9 @@ from torchextractx._terms.term import Owner, Term
 class StackedTerms(Term):
     """`value` has one row for each of `owners`."""
 
-    def __init__(self, value: Tensor, op: str | None, owners: Sequence[Owner]) -> None:
-        self.value, self.op, self.owner, self.owners = value, op, owners[0], owners
-
-    @property
-    def count(self) -> int:
-        return len(self.owners)
+    def __init__(self, value: Tensor, op: str | None, owners: Sequence[Owner], gradients_on: bool):
+        super().__init__(value, op, owners[0], gradients_on)
+        self.owners, self.count = owners, len(owners)
 
     @property
     def shape(self) -> torch.Size:

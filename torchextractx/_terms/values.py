@@ -75,14 +75,10 @@ def as_tensor(value: Value) -> Tensor:
 
 def _dtype_that_keeps(number: float) -> torch.dtype:
     size = abs(number)
-    too_large = is_known_true(size >= FLOAT32_EXACT_BELOW) and not is_known_true(
-        size == math.inf, guard=False
-    )
-    if too_large or (
-        is_known_true(size < _FLOAT32_SMALLEST, guard=False) and is_known_true(size > 0)
-    ):
-        return torch.float64
-    return default_float()
+    if is_known_true(size >= FLOAT32_EXACT_BELOW):
+        return default_float() if is_known_true(size == math.inf, guard=False) else torch.float64
+    is_tiny = is_known_true(size < _FLOAT32_SMALLEST, guard=False) and is_known_true(size > 0)
+    return torch.float64 if is_tiny else default_float()
 
 
 def snapshot(kind: str, value: Tensor, copy: Callable[[Tensor], Tensor] = Tensor.clone) -> Tensor:
@@ -105,8 +101,6 @@ def snapshot(kind: str, value: Tensor, copy: Callable[[Tensor], Tensor] = Tensor
 
 def snapshot_weight(weight: Value) -> Tensor | float:
     """`weight` in a form that later changes to the original cannot reach."""
-    return (
-        cast(float, weight)
-        if isinstance(weight, NUMBERS)
-        else snapshot("metric", as_tensor(weight))
-    )
+    if isinstance(weight, NUMBERS):
+        return cast(float, weight)
+    return snapshot("metric", as_tensor(weight))

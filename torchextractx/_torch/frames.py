@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from torchextractx._torch.version import TORCH_VERSION, UPGRADE_ADVICE, find_in_torch
 
+C = TypeVar("C", bound=type)
 F = TypeVar("F", bound=Callable[..., Any])
 is_dynamo_compiling: Callable[[], bool] = find_in_torch(
     "compiler.is_dynamo_compiling", getattr(torch._utils, "is_compiling", None), since=(2, 3)
@@ -46,6 +47,20 @@ def inline_only(function: F, *, callees: bool = True) -> F:
     else:
         frames.skip_code(function.__code__)
     return function
+
+
+def inline_methods(cls: C) -> C:
+    """`inline_only` for each method and property that `cls` defines."""
+    for function in functions_of(cls):
+        inline_only(function)
+    return cls
+
+
+def functions_of(member: object) -> list[FunctionType]:
+    """`member` if it is a function, or the methods and properties of a class."""
+    items = vars(member).values() if isinstance(member, type) else [member]
+    found = [item.fget if isinstance(item, property) else item for item in items]
+    return [item for item in found if isinstance(item, FunctionType)]
 
 
 def constant_to_dynamo(function: F) -> F:

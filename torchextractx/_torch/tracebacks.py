@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as _module
 
-Arguments = tuple[tuple[object, ...], dict[str, object]]
+from torchextractx._torch.trees import Arguments as Arguments
 
 
 class TracedTensor(NamedTuple):

@@ -7,13 +7,13 @@ runs no hook of ours, so only the block around it can tell the user.
 from __future__ import annotations
 
 from torchextractx._torch.backward import count_backward_passes
-from torchextractx._torch.frames import inline_only
+from torchextractx._torch.frames import inline_methods
 
 
+@inline_methods
 class Progress:
     """How far the backward passes inside one `extensions` block have come."""
 
-    @inline_only
     def __init__(self) -> None:
         self.reached_module = False
         self.reached_parameter = False
@@ -21,7 +21,6 @@ class Progress:
         self._open = True
         self._passes_before = count_backward_passes()
 
-    @inline_only
     def close(self, needs_module: bool, needs_parameter: bool) -> None:
         """Raise if backward ran but gave the active extensions nothing to work on.
 
