@@ -98,8 +98,8 @@ def test_outputs_of_different_shapes_are_read_by_module():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"hook": {"e": energy}}, TypeError, "hook= takes a function"),
-        ({"gradients": True}, TypeError, "gradients= takes a name"),
+        ({"hook": {"e": energy}}, TypeError, "hook= must be a function"),
+        ({"gradients": True}, TypeError, "each gradient by a name, or in a mapping"),
         ({"outputs": "h", "op": "sum"}, ValueError, "'sum'"),
         ({"losses": {"e": energy}, "op": "cat"}, ValueError, "goes with outputs="),
     ],

@@ -8,12 +8,12 @@ from torch import nn
 import torchextractx as tx
 from tests.integrations.oracle import Varied, check_entry, samples, varied_metrics
 from tests.models import Script
-from torchextractx.integrations._window import CONDENSE_EVERY, Window
+from torchextractx.integrations._window import CONDENSE_EVERY, Pooling, Window
 from torchextractx.integrations._wrap_method import wrap_method
 
 
 def filled(model, batches):
-    window = Window()
+    window = Window(Pooling(is_on=False))
     for x in batches:
         with tx.ExtraContext(model) as ctx:
             model(x)
@@ -28,8 +28,9 @@ def test_a_long_window_stays_small_and_keeps_ops_and_weights():
     assert max(map(len, held)) <= CONDENSE_EVERY
     assert not any(part.value.requires_grad for parts in held for part in parts)
     aux = sum(model.terms(x)[1].item() for x in batches) / len(batches)
-    check_entry(window.drain(pooled=False, taken=()), {"loss/aux": aux, **varied_metrics(batches)})
-    assert window.drain(pooled=False, taken=()) == {}
+    check_entry(window.read(taken=()), {"loss/aux": aux, **varied_metrics(batches)})
+    window.clear()
+    assert window.read(taken=()) == {}
 
 
 def test_a_loss_is_reduced_by_its_op_within_a_step_and_averaged_over_steps():
@@ -38,14 +39,14 @@ def test_a_loss_is_reduced_by_its_op_within_a_step_and_averaged_over_steps():
             tx.add_loss(self, "worst", value, "max")
 
     window = filled(Script(body), torch.tensor([[1.0, 3.0], [7.0, 5.0]]))
-    assert window.drain(pooled=False, taken=()) == {"loss/worst": 5}
+    assert window.read(taken=()) == {"loss/worst": 5}
 
 
 def test_tensors_are_logged_by_element():
     model = Script(lambda self, x: tx.add_metric(self, "m", x, "max"))
-    entry = filled(model, [torch.tensor([[True, False]])]).drain(pooled=False, taken=())
+    entry = filled(model, [torch.tensor([[True, False]])]).read(taken=())
     assert entry == {"m/0/0": 1, "m/0/1": 0}
-    assert filled(model, [torch.ones(1)]).drain(pooled=False, taken=()) == {"m": 1}
+    assert filled(model, [torch.ones(1)]).read(taken=()) == {"m": 1}
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def test_what_cannot_be_logged_is_refused(name, values, message):
         tx.add_metric(self, name, x)
 
     with pytest.raises(ValueError, match=message):
-        filled(nn.Sequential(Script(body)), values).drain(pooled=False, taken=())
+        filled(nn.Sequential(Script(body)), values).read(taken=())
 
 
 def test_a_wrapper_that_was_wrapped_since_calls_through_once_removed():

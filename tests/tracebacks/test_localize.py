@@ -128,5 +128,5 @@ def test_nothing_runs_until_something_fails():
 
 
 def test_not_a_module():
-    with pytest.raises(TypeError, match=r"localize needs the nn\.Module"):
+    with pytest.raises(TypeError, match=r"localize needs an nn\.Module"):
         localize(nn.Linear)

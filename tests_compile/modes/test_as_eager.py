@@ -1,7 +1,5 @@
 """Rarer programs, which must give compiled what they give eagerly."""
 
-import inspect
-
 import pytest
 import torch
 from torch import nn
@@ -139,8 +137,13 @@ def test_logging_a_tensor_whose_size_depends_on_the_data(compiler):
     assert compiler.count == 1
 
 
-def test_traced_reads_take_the_parameters_of_receive():
-    ours, theirs = (
-        list(inspect.signature(f).parameters) for f in (compiled._as_received, intake.receive)
-    )
-    assert ["context", *ours] == theirs
+@pytest.mark.parametrize("rare", [(), (3.0, (0, 1))], ids=["plain", "weight and mesh"])
+def test_a_traced_read_sees_the_term_that_receive_will_make(rare):
+    model = nn.Identity()
+    args = (model, "metric", "m", torch.ones(()), "mean", False, *rare)
+    kind, name, early = compiled._as_received(args)
+    with tx.ExtraContext(model) as ctx:
+        intake.receive(ctx, *args)
+        (late,) = ctx._collector.series[kind][name].terms
+    for field in ("owner", "value", "op", "gradients_off", "weight", "mesh"):
+        assert getattr(early, field) is getattr(late, field)

@@ -82,7 +82,7 @@ def test_what_a_cuda_graph_would_overwrite_is_copied(monkeypatch):
 
     # The weight stands for one on the device, beside a value on the host.
     on_device = lambda value: value.is_floating_point()  # noqa: E731
-    monkeypatch.setattr("torchextractx._modes.intake.outputs_may_be_overwritten", on_device)
+    monkeypatch.setattr("torchextractx._torch.frames.outputs_may_be_overwritten", on_device)
     model, seen = Script(body), []
     compiled = torch.compile(model, backend=static_outputs, fullgraph=True)
     with tx.ExtraContext(model, seen.append) as ctx:

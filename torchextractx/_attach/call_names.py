@@ -29,18 +29,6 @@ _SPELLINGS = {
     for operator, name in _OPERATORS.items()
     for prefix in ("", "r", "i")
 }
-# In place, these change what a tensor is, and none of its values.
-_NO_VALUES = (
-    "as_strided",
-    "detach",
-    "requires_grad",
-    "resize",
-    "set",
-    "squeeze",
-    "t",
-    "transpose",
-    "unsqueeze",
-)
 
 
 @constant_to_dynamo
@@ -55,7 +43,11 @@ def writes_in_place(function: Callable[..., Any]) -> bool:
     spelling = function.__name__
     if spelling.startswith("__"):
         return spelling.startswith("__i") and spelling[3:-2] in _OPERATORS
-    return spelling.endswith("_") and name_of(function) not in _NO_VALUES
+    if not spelling.endswith("_") or spelling == "requires_grad_":
+        return False
+    # Those with this tag, such as `squeeze_`, change what a tensor is and none of its values.
+    op = getattr(torch.ops.aten, spelling, None)
+    return op is None or torch.Tag.inplace_view not in getattr(op, op.overloads()[0]).tags
 
 
 def as_names(calls: Calls) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -26,18 +27,11 @@ from torchextractx._recompute.functions import refusal
 from torchextractx._recompute.slots import placeholder
 from torchextractx._store.origin import current_origin
 from torchextractx._terms.ops import mark
-from torchextractx._torch.checkpoints import in_invisible_checkpoint
-from torchextractx._torch.distributed import any_sharded
-from torchextractx._torch.frames import inline_only, is_dynamo_compiling
-from torchextractx._torch.modules import (
-    HOOKS,
-    has_cleanup_hook,
-    module_at,
-    prepend_hook_traced,
-)
-from torchextractx._torch.outbox import StopForward
-from torchextractx._torch.tracers import is_exporting
-from torchextractx._torch.trees import first_tensor
+from torchextractx._torch import checkpoints, distributed, frames, outbox, tracers, trees
+from torchextractx._torch.modules import HOOKS, has_cleanup_hook, module_at, prepend_hook_traced
+
+# One for each path. None until its module has run.
+Features: TypeAlias = list[Tensor | None]
 
 
 def extract(model: Model, where: Where) -> nn.Module:
@@ -71,22 +65,20 @@ class Extractor(ModelWrapper):
     paths: tuple[str, ...]
 
     def forward(self, *args: object, **kwargs: object) -> dict[str, Tensor]:
-        return _run(self.model, self.paths, args, kwargs)
+        return _run(self.model, self.paths, (args, kwargs))
 
 
-def _run(
-    model: nn.Module, paths: tuple[str, ...], args: tuple[object, ...], kwargs: dict[str, object]
-) -> dict[str, Tensor]:
+def _run(model: nn.Module, paths: tuple[str, ...], given: trees.Arguments) -> dict[str, Tensor]:
     modules = [_module_at(model, path) for path in paths]
-    features: list[Tensor | None] = [None for _ in paths]
-    if is_dynamo_compiling():
-        _run_traced(model, modules, features, args, kwargs)
+    features: Features = [None for _ in paths]
+    if frames.is_dynamo_compiling():
+        _run_traced(model, modules, features, given)
     else:
         stack = contextlib.ExitStack()
         try:
             _begin(stack, model, modules, features)
-            model(*args, **kwargs)
-        except StopForward:
+            model(*given[0], **given[1])
+        except outbox.StopForward:
             pass
         finally:
             _end(stack)
@@ -100,10 +92,10 @@ def _run(
 
 
 # If the model breaks the graph, this runs eagerly as a whole, and the model is compiled in pieces.
-inline_only(_run, callees=False)
+frames.inline_only(_run, callees=False)
 
 
-@inline_only
+@frames.inline_only
 def _module_at(model: nn.Module, path: str) -> nn.Module:
     """Looked up in each call, since another library may have swapped the module."""
     if (module := module_at(model, path)) is None:
@@ -113,8 +105,8 @@ def _module_at(model: nn.Module, path: str) -> nn.Module:
 
 def _copy_of(module: nn.Module, output: object) -> Tensor:
     """A later layer may change the output in place."""
-    tensor = first_tensor(output, module, "extract")
-    if is_dynamo_compiling() and not is_exporting():
+    tensor = trees.first_tensor(output, module, "extract")
+    if frames.is_dynamo_compiling() and not tracers.is_exporting():
         return mark("output", tensor, "feature", None)
     return tensor.clone()
 
@@ -123,11 +115,7 @@ def _copy_of(module: nn.Module, output: object) -> Tensor:
 
 
 def _run_traced(
-    model: nn.Module,
-    modules: list[nn.Module],
-    features: list[Tensor | None],
-    args: tuple[object, ...],
-    kwargs: dict[str, object],
+    model: nn.Module, modules: list[nn.Module], features: Features, given: trees.Arguments
 ) -> None:
     dynamo = internals()
     home = compiled.new_collector(model)  # marks the subgraph that the features must reach
@@ -137,9 +125,9 @@ def _run_traced(
         if features[index] is None:
             feature = _copy_of(module, output)
             compiled.change_at_once(home, "extract", features.__setitem__, index, feature)
-        if all([feature is not None for feature in features]) and not is_exporting():
+        if all([feature is not None for feature in features]) and not tracers.is_exporting():
             if not dynamo.in_subgraph(home):
-                raise StopForward
+                raise outbox.StopForward
             # No exception can leave a checkpoint. The rest then records nothing, and is dead code.
             dynamo.set_past_stop(True)
 
@@ -147,8 +135,8 @@ def _run_traced(
     for module in modules:
         dynamo.with_side_effects(prepend_hook_traced, module, keep)
     try:  # noqa: SIM105 (Dynamo cannot trace `suppress` here)
-        model(*args, **kwargs)
-    except StopForward:
+        model(*given[0], **given[1])
+    except outbox.StopForward:
         pass
     dynamo.set_past_stop(was_past_stop)
     dynamo.undo_writes(modules, HOOKS)
@@ -167,10 +155,10 @@ _calls = _Calls()
 
 class _Call:
     def __init__(
-        self, everything: list[nn.Module], modules: list[nn.Module], features: list[Tensor | None]
+        self, everything: list[nn.Module], modules: list[nn.Module], features: Features
     ) -> None:
         self.indices = {id(module): index for index, module in enumerate(modules)}
-        self.features, self.sharded = features, any_sharded({*map(type, everything)})
+        self.features, self.sharded = features, distributed.any_sharded({*map(type, everything)})
         # FSDP must end each call that it began, and torch runs no cleanup hook for our exception.
         self.must_finish = self.sharded or any(map(has_cleanup_hook, everything))
         self.origin = current_origin()
@@ -193,7 +181,9 @@ class _Call:
         # An export trips over a module call that never ends, and leaves the tail as dead code.
         # An old checkpoint must have saved all that it will recompute.
         complete = all(feature is not None for feature in self.features)
-        return complete and not (self.must_finish or is_exporting() or in_invisible_checkpoint())
+        return complete and not (
+            self.must_finish or tracers.is_exporting() or checkpoints.in_invisible_checkpoint()
+        )
 
 
 def _listen(module: nn.Module, output: object) -> None:
@@ -204,15 +194,12 @@ def _keep(module: nn.Module, feature: Tensor) -> None:
     for call in _calls.running:
         call.keep(module, feature)
     if _calls.running and _calls.running[-1].may_stop():
-        raise StopForward
+        raise outbox.StopForward
 
 
-@inline_only
+@frames.inline_only
 def _begin(
-    stack: contextlib.ExitStack[bool | None],
-    model: nn.Module,
-    modules: list[nn.Module],
-    features: list[Tensor | None],
+    stack: contextlib.ExitStack[Any], model: nn.Module, modules: list[nn.Module], features: Features
 ) -> None:
     everything = list(model.modules())
     for module in modules:
@@ -223,7 +210,7 @@ def _begin(
     stack.callback(_calls.running.pop)
 
 
-@inline_only
+@frames.inline_only
 def _end(stack: contextlib.ExitStack[bool | None]) -> None:
     stack.close()
 

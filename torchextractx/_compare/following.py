@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import zlib
 from collections.abc import Container, Mapping
@@ -29,21 +30,19 @@ class Maker(NamedTuple):
     drew: bool = False  # random numbers
 
 
+@dataclasses.dataclass
 class Pass:
-    """`shake` is the relative noise that each tensor gets, in the direction that `seed` picks."""
+    """Making one runs it."""
 
-    def __init__(
-        self,
-        run: Run,
-        modules: Mapping[str, nn.Module],
-        paired: Container[str],
-        theirs: Mapping[Key, Tensor],
-        shake: float = 0.0,
-        seed: int = 0,
-    ) -> None:
-        self.model, self.paired, self.theirs = run.model, paired, theirs
-        self.shake, self.seed = shake, seed
-        self.paths = {id(module): path for path, module in modules.items()}
+    run: Run
+    modules: Mapping[str, nn.Module]
+    paired: Container[str]
+    theirs: Mapping[Key, Tensor]
+    shake: float = 0.0  # the relative noise that each tensor gets
+    seed: int = 0  # picks its direction
+
+    def __post_init__(self) -> None:
+        self.paths = {id(module): path for path, module in self.modules.items()}
         self.sketches: dict[Key, Sketch] = {}  # in the order of time
         self.makers: dict[Key, Maker] = {}
         self.graded: Graded = {}
@@ -51,16 +50,12 @@ class Pass:
         self.random_state: Tensor | None = None
         self.calls_with_gradients: dict[tuple[str | None, str], set[int]] = {}
         self.unreached: dict[Key, Sketch] = {}
-        with (
-            tap_edges(run.model, [*modules.values()], self.see),
-            torch.compiler.set_stance("force_eager"),
-        ):
-            self.ends = run_step(run, lambda named: self.at_edge(None, named, None, None))
+        taps = tap_edges(self.run.model, [*self.modules.values()], self.see)
+        with taps, torch.compiler.set_stance("force_eager"):
+            self.ends = run_step(self.run, lambda named: self.at_edge(None, named, None, None))
         for key, value in self.unreached.items():
             self.sketches.setdefault(key, value._replace(vector=torch.zeros_like(value.vector)))
-        self.sketches |= {
-            key: found for key, found in self.ends.sketches.items() if key.is_gradient
-        }
+        self.sketches |= {k: found for k, found in self.ends.sketches.items() if k.is_gradient}
 
     def see(self, module: nn.Module, side: str, named: Named) -> list[Tensor]:
         path, before = self.paths[id(module)], self.running[-1]
@@ -72,7 +67,7 @@ class Pass:
         self, path: str | None, named: Named, before: str | None, after: str | None
     ) -> list[Tensor]:
         """The code of the module `before` has made the values, and that of `after` gets them."""
-        context, state = get_context(self.model), random_state()
+        context, state = get_context(self.run.model), random_state()
         drew = self.random_state is not None and not state.equal(self.random_state)
         self.random_state = state if path in self.paired else self.random_state
         calls = context.get(("compare", path), {})  # shared, so that a checkpoint rewinds it

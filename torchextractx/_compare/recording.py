@@ -14,6 +14,7 @@ from torchextractx._compare.steps import Ends, Key, Named, Run, run_step, tap_ed
 from torchextractx._contexts.calls import add_output, watch
 from torchextractx._contexts.extra import ExtraContext
 from torchextractx._contexts.lookup import get_context
+from torchextractx._python.grouping import grouped
 from torchextractx._torch.trees import is_inexact
 
 _MARK = "compare:"  # sets our names apart from the model's own
@@ -45,9 +46,8 @@ def record(
                     found = torch.zeros_like(value) if gradient is None else gradient
                     kept[Key(path, name, call, True)] = found
 
-    groups: dict[tuple[str, ...], list[nn.Module]] = {}  # like blocks share a tap, and so a graph
-    for path, module in modules.items():
-        groups.setdefault(tuple(sorted(graded.get(path, ()))), []).append(module)
+    # Like blocks share a tap, and so a graph.
+    groups = grouped((tuple(sorted(graded.get(path, ()))), m) for path, m in modules.items())
     with contextlib.ExitStack() as taps:
         for watched, members in groups.items():
             taps.enter_context(tap_edges(run.model, members, functools.partial(_see, watched)))

@@ -78,23 +78,16 @@ class Comparison:
         axes = figure.subplots()
         least = self.eps / 10  # a log scale has no zero
         for field, style in (("drift", "C7."), ("limit", "C2_"), ("error", "C0.")):
-            axes.semilogy(
-                [max(getattr(row, field), least) for row in self.rows], style, label=field
-            )
+            sizes = [max(getattr(row, field), least) for row in self.rows]
+            axes.semilogy(sizes, style, label=field)
         named: set[str] = set()  # like layers get one label
         for index, row in [pair for pair in enumerate(self.rows) if pair[1].differs]:
             point = index, row.error if row.error < math.inf else 1.0
             axes.plot(*point, "rx")
             if (kind := re.sub(r"\d+", "", _place(row))) not in named and len(named) < 5:
                 named.add(kind)
-                axes.annotate(
-                    _place(row),
-                    point,
-                    (4, 6),
-                    textcoords="offset points",
-                    color="r",
-                    parse_math=False,
-                )
+                label = axes.annotate(_place(row), point, (4, 6), textcoords="offset points")
+                label.set(color="r", parse_math=False)
         axes.set(xlabel="rows: forward, backward, the weights' gradients", ylabel="relative error")
         figure.legend(loc="outside upper right", ncols=3, frameon=False)
         return figure

@@ -77,11 +77,9 @@ def run_step(
         # Reading them prevents the warning about unread losses, which a step may well leave out.
         context.losses  # noqa: B018
         sketches = {Key(None, name): sketch(result) for name, result in named}
-        for key, weight in run.weights().items():
-            if weight.requires_grad:
-                sketches[key] = sketch(
-                    torch.zeros_like(weight) if weight.grad is None else weight.grad
-                )
+        for key, w in run.weights().items():
+            if w.requires_grad:
+                sketches[key] = sketch(torch.zeros_like(w) if w.grad is None else w.grad)
         eps = float(context.get_metrics().get(_AUTOCAST, 0))
         return Ends(sketches, eps, not start.equal(random_state()))
 
@@ -159,9 +157,8 @@ def tap_edges(model: nn.Module, modules: list[nn.Module], see: See) -> Handle:
         old, new = [x for _, x in named], see(module, "input", named)
         for original, x in zip(old, new, strict=True):
             if torch.is_autocast_enabled(kind := x.device.type):
-                add_metric(
-                    module, _AUTOCAST, torch.finfo(torch.get_autocast_dtype(kind)).eps, "max"
-                )
+                eps = torch.finfo(torch.get_autocast_dtype(kind)).eps
+                add_metric(module, _AUTOCAST, eps, "max")
             if x is not original and not torch.compiler.is_compiling():
                 lent[id(x)] = x, original, version_of(x)
         given = {key: with_tensors_replaced(value, old, new) for key, value in given.items()}

@@ -8,7 +8,7 @@ import numbers
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,10 @@ from torchextractx._python.models import Model, as_module
 from torchextractx._torch.distributed import is_dtensor, is_split_by_zero
 from torchextractx._torch.inductor import compiling_for_comparison
 from torchextractx._torch.version import TORCH_VERSION
+
+Modules: TypeAlias = dict[str, nn.Module]  # by the reference's paths
+# Each key with its row, or with None if it has no counterpart.
+Judged: TypeAlias = Iterator[tuple[Key, Row | None]]
 
 _SHAKE = _FLOOR = 2  # in units of eps
 _FINEST = 2.0**-19  # a long float32 sum errs by several of its own eps
@@ -89,8 +93,9 @@ def compare(
         tell("following it")
         led = follow(tensors)
         found = {key: sketch(tensor) for key, tensor in tensors.items()}
-        rows, unmatched = _rows(led, free, found, wanted, paired if tapped.drew else {})
-        rows |= _weight_rows(ours, theirs, led, free, tapped, wanted, unmatched)
+        judged = dict(_rows(led, free, found, wanted, paired if tapped.drew else {}))
+        judged.update(_weight_rows(led, free, theirs, tapped, wanted))
+        rows = {key: row for key, row in judged.items() if row is not None}
         floors = {key: _floor(key, led) * eps for key in rows}
         for seed in range(_MOST_SHAKES):
             for sign in (1, -1):
@@ -104,7 +109,7 @@ def compare(
     finally:
         tell("")
     fusion = _untapped_rows(free.ends, tapped, untapped, eps)
-    return Comparison([*rows.values(), *fusion], [str(key) for key in unmatched], eps)
+    return Comparison([*rows.values(), *fusion], [str(k) for k in judged if k not in rows], eps)
 
 
 def _check(ours: Run, theirs: Run, eps: object) -> None:
@@ -156,17 +161,12 @@ def _eps_of(model: nn.Module, ends: Ends) -> float:
 
 
 def _rows(
-    led: Pass,
-    free: Pass,
-    theirs: dict[Key, Sketch],
-    wanted: dict[str, nn.Module],
-    drawing: dict[str, nn.Module],
-) -> tuple[dict[Key, Row], list[Key]]:
+    led: Pass, free: Pass, theirs: dict[Key, Sketch], wanted: Modules, drawing: Modules
+) -> Judged:
     """Of the tensors at the edges. A result without a counterpart is a difference.
 
     `drawing` holds the other model's modules, if its step has drawn random numbers.
     """
-    rows, unmatched = {}, []
     for key, ours in led.sketches.items():
         if key.call == WEIGHT or not (key.path is None or key.path in wanted):
             continue
@@ -174,23 +174,14 @@ def _rows(
             path, drew = led.makers[key]
             # Only the reference is seen to draw. The other may if it alone is in training mode.
             drew |= path in drawing and drawing[path].training > wanted[path].training
-            rows[key] = _row(key, Maker(path, drew), ours, free.sketches.get(key), theirs.get(key))
+            yield key, _row(key, Maker(path, drew), ours, free.sketches.get(key), theirs.get(key))
         else:
-            unmatched.append(key)
-    return rows, unmatched
+            yield key, None
 
 
-def _weight_rows(
-    ours: Run,
-    theirs: Run,
-    led: Pass,
-    free: Pass,
-    tapped: Ends,
-    wanted: dict[str, nn.Module],
-    unmatched: list[Key],
-) -> dict[Key, Row]:
-    rows, others = {}, theirs.weights()
-    for key, weight in ours.weights().items():
+def _weight_rows(led: Pass, free: Pass, theirs: Run, tapped: Ends, wanted: Modules) -> Judged:
+    others = theirs.weights()
+    for key, weight in led.run.weights().items():
         other, around = others.get(key), _paths_around(key)
         trains = weight.requires_grad or (other is not None and other.requires_grad)
         if not (trains and any(path in wanted for path in around)):
@@ -198,15 +189,12 @@ def _weight_rows(
         called = [p for p in around if p in led.paired and Key(p, "output") in led.sketches]
         maker = Maker(called[0] if called else None)
         if other is None or not distance(sketch(weight), sketch(other)) <= _SAME_WEIGHTS:
-            unmatched.append(key)
+            yield key, None
         elif weight.requires_grad != other.requires_grad:
             note = "it trains in only one of the models"
-            rows[key] = Row(str(key), maker.module, math.inf, 0.0, math.inf, note)
+            yield key, Row(str(key), maker.module, math.inf, 0.0, math.inf, note)
         else:
-            rows[key] = _row(
-                key, maker, led.sketches[key], free.sketches[key], tapped.sketches[key]
-            )
-    return rows
+            yield key, _row(key, maker, led.sketches[key], free.sketches[key], tapped.sketches[key])
 
 
 def _paths_around(key: Key) -> list[str]:

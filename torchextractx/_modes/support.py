@@ -46,10 +46,11 @@ def _load_dynamo_internals() -> str | None:
 def _exclude_package_from_compilation() -> None:
     """Older releases cannot skip a frame together with all that it calls."""
     for name, module in list(sys.modules.items()):
-        members = list(vars(module).values()) if name.startswith("torchextractx.") else []
-        for function in [found for member in members for found in frames.functions_of(member)]:
-            if function.__module__ == name:
-                frames.inline_only(function, callees=False)
+        if name.startswith("torchextractx.") and module is not None:
+            members = list(vars(module).values())
+            for function in [found for member in members for found in frames.functions_of(member)]:
+                if function.__module__ == name:
+                    frames.inline_only(function, callees=False)
 
 
 @frames.opaque_to_dynamo

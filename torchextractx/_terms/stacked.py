@@ -13,7 +13,9 @@ from torchextractx._terms.term import Owner, Term
 class StackedTerms(Term):
     """`value` has one row for each of `owners`."""
 
-    def __init__(self, value: Tensor, op: str | None, owners: Sequence[Owner], gradients_on: bool):
+    def __init__(
+        self, value: Tensor, op: str | None, owners: Sequence[Owner], gradients_on: bool
+    ) -> None:
         super().__init__(value, op, owners[0], gradients_on)
         self.owners, self.count = owners, len(owners)
 

@@ -36,16 +36,17 @@ class _Call:
         for tensor in [argument, base_of(argument)] if can_follow_base(argument) else [argument]:
             node, index = torch.autograd.graph.get_gradient_edge(tensor)[:2]
             self.held.append(node)
-            self.cuts[edges.edge_to(node, index)] = (
-                None if tensor is argument else cutter_for(argument)
-            )
+            cut = None if tensor is argument else cutter_for(argument)
+            self.cuts[edges.edge_to(node, index)] = cut
 
     def follow(self, results: Sequence[Tensor]) -> None:
-        for edge in autograd.edges_behind(results, lambda node: node._sequence_nr() >= self.first):
-            self._hook(*edge)
+        for node in autograd.nodes_behind(results, lambda node: node._sequence_nr() >= self.first):
+            for position, (parent, index) in enumerate(node.next_functions):
+                if parent is not None:
+                    self._hook(node, position, edges.edge_to(parent, index))
 
-    def _hook(self, node: Any, position: int, parent: Any, index: int) -> None:
-        edge, user = edges.edge_to(parent, index), edges.user_of(node)
+    def _hook(self, node: Any, position: int, edge: Edge) -> None:
+        user = edges.user_of(node)
         if self._counts(edge, user.changes_a_view) and (user.identity, position) not in self.hooked:
             self.hooked.add((user.identity, position))
             node.register_hook(functools.partial(self._arrive, position, self.cuts[edge]))

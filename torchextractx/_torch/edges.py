@@ -17,12 +17,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from torchextractx._torch.autograd import (
-    COMPILED_NODE,
-    graph_task_id,
-    is_compiled_node,
-    nodes_behind,
-)
+from torchextractx._python.grouping import grouped
+from torchextractx._torch import autograd
 from torchextractx._torch.version import TORCH_VERSION
 
 NODES_ARE_NUMBERED = TORCH_VERSION >= (2, 2)
@@ -67,13 +63,14 @@ def running_passes() -> list[Pass]:
 
 def _passes_under(top: FrameType) -> list[Pass]:
     return [
-        Pass(*[_tensors(frame.f_locals[name]) for name in _STARTS[frame.f_code]])
+        Pass(*[bare_tensors(frame.f_locals[name]) for name in _STARTS[frame.f_code]])
         for frame, _ in traceback.walk_stack(top)
         if frame.f_code in _STARTS
     ]
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def bare_tensors(value: Any) -> list[Tensor]:
+    """`value` if it is a tensor, or those that lie directly in a tuple or a list."""
     items = value if isinstance(value, tuple | list) else [value]
     return [item for item in items if isinstance(item, Tensor)]
 
@@ -85,7 +82,7 @@ def edge_to(node: Any, index: int) -> Edge:
 def user_of(node: Any) -> User:
     number = node._sequence_nr() if NODES_ARE_NUMBERED else 0
     name = node.name()
-    returns_views = name == COMPILED_NODE and _returns_views(node)
+    returns_views = name == autograd.COMPILED_NODE and _returns_views(node)
     return User(id(node.metadata), number, name.endswith("CopySlices"), returns_views)
 
 
@@ -100,14 +97,11 @@ _latest: dict[int, dict[Edge, list[User]]] = {}  # by the number of its backward
 def users_of(edge: Edge) -> list[User]:
     """In the running backward pass. The first call in a pass walks its graph. It finds none if
     the pass was started from C++."""
-    if (users := _latest.get(task := graph_task_id())) is None:
-        users = {}
-        for node in nodes_behind([root for each in running_passes() for root in each.roots]):
-            for parent, index in node.next_functions:
-                if parent is not None:
-                    users.setdefault(edge_to(parent, index), []).append(user_of(node))
+    if (users := _latest.get(task := autograd.graph_task_id())) is None:
+        nodes = autograd.nodes_behind([root for each in running_passes() for root in each.roots])
+        uses = [(node, *edge) for node in nodes for edge in node.next_functions if edge[0]]
         _latest.clear()
-        _latest[task] = users
+        users = _latest[task] = grouped((edge_to(*edge), user_of(node)) for node, *edge in uses)
     return users.get(edge, [])
 
 
@@ -117,13 +111,13 @@ def has_other_outputs(tensor: Tensor) -> bool:
 
     AOTAutograd makes some of a graph's results again outside it, as views of the node's outputs.
     """
-    if is_compiled_node(tensor.grad_fn):
+    if autograd.is_compiled_node(tensor.grad_fn):
         return len(_results_of(tensor.grad_fn)) > 1
     return tensor._base is not None and _returns_views(tensor._base.grad_fn)
 
 
 def _returns_views(node: Any) -> bool:
-    results = _results_of(node) if is_compiled_node(node) else []
+    results = _results_of(node) if autograd.is_compiled_node(node) else []
     return len(results) > 1 and any(info.base_idx is not None for info in results)
 
 

@@ -39,10 +39,8 @@ def inline_only(function: F, *, callees: bool = True) -> F:
     """
     frames: Any = torch._C._dynamo.eval_frame
     if hasattr(frames, "_FrameExecStrategy"):
-        action = frames._FrameAction
-        strategy = frames._FrameExecStrategy(
-            action.SKIP, action.SKIP if callees else action.DEFAULT
-        )
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        strategy = frames._FrameExecStrategy(skip, skip if callees else default)
         frames.set_code_exec_strategy(function.__code__, strategy)
     else:
         frames.skip_code(function.__code__)
@@ -104,9 +102,8 @@ def in_function_hidden_from_dynamo() -> bool:
 
 def is_saving_guards() -> bool:
     """Whether Dynamo is pickling the objects that a compiled function's guards look at."""
-    return TORCH_VERSION >= (2, 11) and is_called_from(
-        "torch._dynamo.guards", "pickle_guards_state"
-    )
+    saver = "torch._dynamo.guards", "pickle_guards_state"
+    return TORCH_VERSION >= (2, 11) and is_called_from(*saver)
 
 
 def is_known_true(condition: bool, *, guard: bool = True) -> bool:
@@ -114,9 +111,8 @@ def is_known_true(condition: bool, *, guard: bool = True) -> bool:
 
     Without `guard` it is also false if it could differ between runs of the graph.
     """
-    if TORCH_VERSION < (2, 8) or not (
-        is_dynamo_compiling() or isinstance(condition, torch.SymBool)
-    ):
+    may_be_symbolic = is_dynamo_compiling() or isinstance(condition, torch.SymBool)
+    if not may_be_symbolic or TORCH_VERSION < (2, 8):
         return bool(condition)
     from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 

@@ -91,7 +91,7 @@ def _steps_to_base(view: Tensor) -> list[tuple[Edge, int]]:
 def cutter_for(view: Tensor) -> Callable[[Tensor], Tensor]:
     """A function that takes from the base's gradient the part that `view` covers."""
     base, shape = base_of(view), view.shape
-    if _is_reshaped(view, base):
+    if covers(view, base):
         return lambda gradient: gradient.reshape(shape)
     whole = base.size(), base.stride()
     part = view.size(), view.stride(), view.storage_offset() - base.storage_offset()
@@ -106,10 +106,11 @@ def can_follow_base(value: Tensor) -> bool:
     if base.layout is not strided or base.is_nested or value.is_nested:
         return False
     # A subclass, such as a DTensor, has no `as_strided`.
-    return not hasattr(base, "__tensor_flatten__") or _is_reshaped(value, base)
+    return not hasattr(base, "__tensor_flatten__") or covers(value, base)
 
 
-def _is_reshaped(view: Tensor, base: Tensor) -> bool:
+def covers(view: Tensor, base: Tensor) -> bool:
+    """Whether `view` is all of `base`, in another shape."""
     return view.is_contiguous() and base.is_contiguous() and bool(view.numel() == base.numel())
 
 

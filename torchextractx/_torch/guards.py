@@ -79,9 +79,8 @@ def guard_same(first: Source, second: Source) -> None:
 def guard_distinct(first: Source | None, second: Source | None) -> None:
     """Dynamo never guards that two sources hold different objects."""
     if first is not None and second is not None:
-        install_guard(
-            first.make_guard(functools.partial(_compare, operator="is not", other=second))
-        )
+        check = functools.partial(_compare, operator="is not", other=second)
+        install_guard(first.make_guard(check))
 
 
 def _compare(builder: GuardBuilder, guard: Guard, operator: str, other: Source) -> None:

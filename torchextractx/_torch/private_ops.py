@@ -10,32 +10,22 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable
 from importlib import resources
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from torchextractx._torch.frames import inline_only
 from torchextractx._torch.tracers import keep_through_dead_code_elimination
 
-_FILES = (
-    "_store/gradients.py",
-    "_store/tickets.py",
-    "_terms/moments.py",
-    "_torch/argument_hooks.py",
-    "_torch/edges.py",
-    "_torch/gradient_hooks.py",
-    "_torch/unused_outputs.py",
-)
-_HASH = zlib.crc32(b"".join((resources.files("torchextractx") / f).read_bytes() for f in _FILES))
+Op: TypeAlias = Callable[..., Any]
+
+_FOLDERS = [resources.files("torchextractx") / name for name in ("_store", "_terms", "_torch")]
+_FILES = [file for folder in _FOLDERS for file in folder.iterdir() if file.name.endswith(".py")]
+_HASH = zlib.crc32(b"".join(sorted(file.read_bytes() for file in _FILES)))
 library = torch.library.Library("torchextractx", "DEF")  # of the public ops too
 
 
-def define_private(
-    schema: str,
-    function: Callable[..., object],
-    *keys: str,
-    fake: Callable[..., object] | None = None,
-) -> Callable[..., Any]:
+def define_private(schema: str, function: Op, *keys: str, fake: Op | None = None) -> Op:
     stem, _, signature = schema.partition("(")
     name = f"{stem}_{_HASH:08x}"
     if hasattr(torch.Tag, "cudagraph_unsafe"):  # a CUDA graph would replay no Python

@@ -6,6 +6,8 @@ runs no hook of ours, so only the block around it can tell the user.
 
 from __future__ import annotations
 
+from typing import NoReturn
+
 from torchextractx._torch.backward import count_backward_passes
 from torchextractx._torch.frames import inline_methods
 
@@ -38,17 +40,16 @@ class Progress:
                 "no backward pass in it reached a trainable parameter of an extended model. "
                 "Unfreeze the parameters, or list them among the inputs of autograd.grad."
             )
-        else:
-            self._refuse(
-                "no backward pass in it trained an extended model. Call extend(model) before the "
-                "forward pass, and again after CTX.remove_hooks(), and run the model uncompiled."
-            )
+        self._refuse(
+            "no backward pass in it trained an extended model. Call extend(model) before the "
+            "forward pass, and again after CTX.remove_hooks(), and run the model uncompiled."
+        )
 
     def backward_ran_outside(self) -> None:
         """A forward that ran inside this block is being differentiated with no extension on."""
         if not (self._open or self.excused or self.reached_module or self.reached_parameter):
             self._refuse("backward ran after the block had ended. Move backward() into it.")
 
-    def _refuse(self, reason: str) -> None:
+    def _refuse(self, reason: str) -> NoReturn:
         self.excused = True
         raise RuntimeError(f"This `extensions` block computed nothing: {reason}")

@@ -31,11 +31,7 @@ class ParameterUses:
     failed: bool = False
 
     def add(
-        self,
-        call: ModuleCall,
-        contribution: Contribution,
-        shape: torch.Size,
-        grads: Collection[Tensor],
+        self, call: ModuleCall, name: str, contribution: Contribution, grads: Collection[Tensor]
     ) -> None:
         """Take in what `call` made of `grads`, the gradients of its outputs."""
         self.contributions.append(contribution)
@@ -44,7 +40,7 @@ class ParameterUses:
         if isinstance(call.saved, Rerun):
             dtypes += call.saved.autocast.values()
         if call.formula is None or call.intercepted:
-            self.recomputed.append(contribution.build(shape))
+            self.recomputed.append(contribution.build(call.parameters[name].shape))
             self.sources += grads
         self.eps = max(self.eps, *(torch.finfo(dtype).eps for dtype in dtypes))
 

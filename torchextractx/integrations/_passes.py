@@ -63,3 +63,8 @@ def references_aside(root: nn.Module) -> Iterator[None]:
             stack.enter_context(wrap_method(model, "disable_adapter", disable_adapter))
             stack.enter_context(wrap_method(model, "set_adapter", set_adapter))
         yield
+
+
+def run_aside(root: Any, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    with Aside(root):
+        return function(*args, **kwargs)

@@ -10,7 +10,7 @@ from torchextractx._contexts.extra import ExtraContext
 from torchextractx._store.stats import Stats
 from torchextractx.integrations._options import Options
 from torchextractx.integrations._step_stats import StepStats
-from torchextractx.integrations._window import Window, collision
+from torchextractx.integrations._window import Pooling, Window, collision
 
 
 class Keys:
@@ -28,13 +28,13 @@ class Keys:
 
 
 class TrainingLog:
-    """With `pooled`, every rank must call `entry` and `end_optimizer_step` together."""
+    """Under `pooling`, every rank must call `entry` and `end_optimizer_step` together."""
 
-    def __init__(self, options: Options, pooled: bool, same_batch: tuple[int, ...]) -> None:
-        self.on_step, self.pooled = options.on_step, pooled
-        self.window = Window(options.by_module, training=True, same_batch=same_batch)
-        self.optimizer_step = Window(training=True, same_batch=same_batch)
-        self.stats = StepStats(options.on_stats, pooled)
+    def __init__(self, options: Options, pooling: Pooling) -> None:
+        self.on_step = options.on_step
+        self.window = Window(pooling, options.by_module, training=True)
+        self.optimizer_step = Window(pooling, training=True)
+        self.stats = StepStats(options.on_stats, pooling.is_on)
         self.keys = Keys()
         self.stats_keys: set[str] = set()  # in the latest entry
 
@@ -55,14 +55,14 @@ class TrainingLog:
     def end_optimizer_step(self, step: int) -> None:
         self.stats.end_step(step)
         if self.on_step is not None:
-            metrics = self.optimizer_step.metrics_by_module(pooled=self.pooled)
+            metrics = self.optimizer_step.metrics_by_module()
             self.optimizer_step.clear()
             self.on_step(metrics)
 
     def entry(self, beside: Iterable[str]) -> dict[str, float]:
         """The window's values. `beside` are the keys that the trainer logs itself."""
         self.keys.note_theirs(beside)
-        entry = self.window.read(pooled=self.pooled, taken=self.keys.theirs)
+        entry = self.window.read(taken=self.keys.theirs)
         stats = self.stats.entry()
         if shared := stats.keys() & {*entry, *self.keys.theirs}:
             raise collision("A row of statistics", min(shared))
