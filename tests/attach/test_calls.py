@@ -207,3 +207,20 @@ def test_a_change_that_a_custom_backward_would_miss_is_refused():
     tx.tap(model, "", lambda module, args, y: 2 * y, calls="exp")
     with tx.ExtraContext(model), pytest.raises(RuntimeError, match="change the call of 'exp'"):
         model(batch(requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "args"), [("squeeze", ()), ("t", ()), ("swapaxes", (0, 1)), ("requires_grad", ())]
+)
+def test_a_call_that_changes_no_value_in_place_still_changes_its_tensor(name, args):
+    def body(self, x):
+        x = x.clone()
+        getattr(x, f"{name}_")(*args)
+        return x
+
+    model, x = Script(body), torch.arange(3.0)[None]
+    expected = model(x)
+    with tx.tap(model, "", calls=f"{name}_", outputs="seen"), tx.ExtraContext(model) as ctx:
+        found = model(x)
+        assert torch.equal(ctx.get_outputs()["seen"][0], expected)
+    assert torch.equal(found, expected) and found.requires_grad == expected.requires_grad

@@ -92,3 +92,15 @@ def test_a_second_threads_context_is_refused():
         run_threads(open_another)
         assert tx.get_context(model) is ctx
     assert "opened by the thread 'MainThread'" in errors[0]
+
+
+def test_the_steps_own_term_is_not_given_to_a_layer_that_it_asks():
+    def step(model, layer):
+        with tx.ExtraContext(model) as ctx:
+            theirs = tx.get_context(layer)
+            theirs.add_metric("layer", 1.0)
+            ctx.add_metric("step", 2.0)
+            return list(ctx.get_metrics(by_module=True))
+
+    model = nn.Sequential(nn.ReLU())
+    assert step(model, model[0]) == ["0/layer", "step"]

@@ -124,7 +124,7 @@ def test_a_backend_that_overwrites_its_outputs_as_cuda_graphs_do(monkeypatch):
     with pytest.raises(AssertionError):
         check_results_outlive_later_forwards(model, compiled, "cpu")
     monkeypatch.setattr(
-        "torchextractx._modes.intake.outputs_may_be_overwritten", lambda value: True
+        "torchextractx._torch.frames.outputs_may_be_overwritten", lambda value: True
     )
     check_results_outlive_later_forwards(model, compiled, "cpu")
 

@@ -12,9 +12,8 @@ import dis
 import functools
 import itertools
 import sys
-from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -27,6 +26,7 @@ _chained: dict[int, tuple[CodeType, set[int]]] = {}
 
 
 def looks_up_add_method(step: Any) -> bool:
+    """`step` is an instruction: of `dis`, of Dynamo, or a `_Step`."""
     return step.opname in ("LOAD_METHOD", "LOAD_ATTR") and step.argval in ADD_METHODS
 
 
@@ -49,39 +49,82 @@ def calling_module() -> nn.Module | None:
     frame = sys._getframe(1)
     while frame.f_back is not None and is_ours(frame.f_code.co_filename):
         frame = frame.f_back
-    name = asking_parameter(frame.f_code)
+    name = asking_parameter(frame.f_code, frame.f_lineno)
     found = None if name is None else frame.f_locals.get(name)
     return found if isinstance(found, nn.Module) else None
 
 
-@functools.lru_cache(maxsize=1024)
-def asking_parameter(code: CodeType) -> str | None:
-    """`p`, if `code` asks for contexts only as `get_context(p)` or `p.extra_context`, and never
-    assigns to `p`."""
-    steps, asked = list(_steps(code)), set()
-    for index, (action, name) in enumerate(steps):
-        if action.startswith("LOAD_") and name == "get_context":
-            is_called = any("CALL" in later for later, _ in steps[index + 2 : index + 3])
-            asked.add(steps[index + 1] if is_called else ("", None))
-        elif action.startswith("LOAD_") and name == "extra_context":
-            asked.add(steps[index - 1])
-    action, name = asked.pop() if len(asked) == 1 else ("", None)
-    return name if action == "LOAD_VARIABLE" and ("STORE_VARIABLE", name) not in steps else None
+def asking_parameter(code: CodeType, line: int | None) -> str | None:
+    """The variable that holds the module for which a call on `line` of `code` records."""
+    name, foreign_lines = _analyze(code)
+    return None if line in foreign_lines else name
 
 
-def _steps(code: CodeType) -> Iterator[tuple[str, Any]]:
-    """What each instruction does, and to which name, in a form that is the same on every Python.
+class _Step(NamedTuple):
+    opname: str
+    argval: object
+    line: int
+    is_jump_target: bool
+
+
+def _steps(code: CodeType) -> list[_Step]:
+    """The instructions of `code`, in a form that is the same on every Python.
 
     From 3.13 on, one instruction can do the work of two, as in `STORE_FAST_LOAD_FAST`.
     """
+    steps, line, starts = [], 0, dict(dis.findlinestarts(code))
     for step in dis.get_instructions(code):
+        line = starts.get(step.offset) or line
+        if step.opname in ("PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP", "COPY", "DUP_TOP"):
+            continue
         words = step.opname.split("_")
         if "FAST" in words or "DEREF" in words:
-            actions = [f"{word}_VARIABLE" for word in words if word in ("LOAD", "STORE", "DELETE")]
+            verbs = [word for word in words if word in ("LOAD", "STORE", "DELETE")]
             names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-            yield from zip(actions, names, strict=False)
-        elif step.opname not in ("PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP", "COPY", "DUP_TOP"):
-            yield step.opname, None if step.opname == "LOAD_CONST" else step.argval
+            for verb, name in zip(verbs, names, strict=False):
+                steps.append(_Step(f"{verb}_VARIABLE", name, line, step.is_jump_target))
+        else:
+            steps.append(_Step(step.opname, step.argval, line, step.is_jump_target))
+    return steps
+
+
+@functools.lru_cache(maxsize=1024)
+def _analyze(code: CodeType) -> tuple[str | None, set[int]]:
+    """`p`, if `code` asks for contexts only as `get_context(p)` or `p.extra_context` and never
+    assigns to `p`; and the lines that record into a context which came from somewhere else."""
+    steps = _steps(code)
+    asked: dict[int, str | None] = {}  # by the step that leaves the context on the stack
+    for index, step in enumerate(steps):
+        if not step.opname.startswith("LOAD_") or step.opname == "LOAD_CONST":
+            continue
+        if step.argval == "get_context":
+            called = any("CALL" in later.opname for later in steps[index + 2 : index + 3])
+            asked[index + 2] = _loaded(steps[index + 1]) if called else None
+        elif step.argval == "extra_context":
+            asked[index] = _loaded(steps[index - 1])
+    stores = {i: step for i, step in enumerate(steps) if step.opname == "STORE_VARIABLE"}
+    names = set(asked.values())
+    if len(names) != 1 or names & {step.argval for step in stores.values()}:
+        return None, set()
+
+    def takes_context(index: int) -> bool:
+        # At a jump target the value may also come from the other arm of a conditional.
+        return index - 1 in asked and not steps[index].is_jump_target
+
+    holders = {step.argval for step in stores.values()}
+    holders -= {step.argval for index, step in stores.items() if not takes_context(index)}
+    holders -= set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    foreign_lines = set()
+    for index, (before, step) in enumerate(itertools.pairwise(steps), 1):
+        held = before.opname in ("LOAD_VARIABLE", "STORE_VARIABLE") and before.argval in holders
+        own = takes_context(index) or (held and not step.is_jump_target)
+        if looks_up_add_method(step) and not own:
+            foreign_lines |= {before.line, step.line}
+    return names.pop(), foreign_lines
+
+
+def _loaded(step: _Step) -> str | None:
+    return str(step.argval) if step.opname == "LOAD_VARIABLE" else None
 
 
 def running_module() -> nn.Module | None:
