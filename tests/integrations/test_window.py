@@ -17,7 +17,8 @@ def filled(model, batches):
     for x in batches:
         with tx.ExtraContext(model) as ctx:
             model(x)
-            window.add(ctx)
+            window.add_losses(ctx)
+            window.add_metrics(ctx)
     return window
 
 

@@ -365,8 +365,8 @@ def test_a_codebook_that_is_updated_after_backward(wrap):
     close((gradients(model), model[1].codes), (gradients(twin), twin[1].codes))
 
 
-def test_a_graph_that_two_reentrant_checkpoints_share_fails_as_in_plain_pytorch():
+def test_a_graph_that_two_reentrant_checkpoints_share_is_named():
     model, x = Script(lambda self, x: x * tx.get_context(self)["k"]), batch(requires_grad=True)
-    with tx.ExtraContext(model) as ctx, pytest.raises(RuntimeError, match="graph a second time"):
+    with tx.ExtraContext(model) as ctx, pytest.raises(RuntimeError, match="object 'k' has a graph"):
         ctx["k"] = x.sin()
         reentrant(model, reentrant(model, x)).sum().backward()

@@ -48,7 +48,8 @@ class TrainingLog:
         self.stats.to_log = Stats({})
 
     def add(self, context: ExtraContext, weight: Tensor | None = None) -> None:
-        self.window.add(context, weight)
+        self.window.add_losses(context, weight)
+        self.window.add_metrics(context)
         if self.on_step is not None:
             self.optimizer_step.add_metrics(context)
 
