@@ -9,7 +9,7 @@ from torchextractx._python.patch import replace
 
 @pytest.mark.parametrize("start", [{}, {"key": "old"}])
 @pytest.mark.parametrize("values", ["abc", "aaa", "aba"])
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_the_latest_open_change_shows(start, values, order):
     holder = dict(start)
     undos = [replace(holder, "key", value) for value in values]
