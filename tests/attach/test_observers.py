@@ -14,6 +14,7 @@ from tests.helpers.observed import check_row, sequences
 from tests.helpers.random_models import by_plain_hooks, check_against, random_model, step
 from tests.models import WIDTH, Script, batch, close, gradients
 from torchextractx._attach import tap as installing
+from torchextractx._torch import edges
 from torchextractx.backward import CTX, BatchGrad, extend, extensions
 
 
@@ -209,3 +210,9 @@ def test_per_sample_gradients_in_the_same_step(middle):
         check_row(ctx.get_stats()["1/output.grad"], at_hidden)
     close(model[0].weight.grad_batch, torch.stack(rows))
     CTX.remove_hooks()
+
+
+def test_no_node_passes_for_one_that_has_been_freed():
+    leaf = torch.ones(2, requires_grad=True)
+    identities = {edges.user_of(leaf.sin().grad_fn).identity for _ in range(50)}
+    assert len(identities) == 50

@@ -69,7 +69,8 @@ def _reduced_plainly(collector: Collector, kind: str, default_op: str) -> Reduce
         except (RuntimeError, TypeError):  # shapes or devices differ, or one has no float64
             return None
         op = default_op if first.op is None else first.op
-        if op not in ("sum", "mean") or not rows.is_floating_point():
+        is_wide = rows.dtype is torch.float64 and not rows.is_cpu  # the long way may narrow it
+        if op not in ("sum", "mean") or is_wide or not rows.is_floating_point():
             return None
         reduce = rows.sum if op == "sum" else rows.mean
         # Without an axis, backward has less to do.

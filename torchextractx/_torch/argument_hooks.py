@@ -28,7 +28,7 @@ open_calls: Any = WeakIdKeyDictionary()
 class _Call:
     def __init__(self, argument: Tensor, receive: Receive) -> None:
         self.receive, self.first, self.last = receive, edges.next_number(), 0
-        self.hooked: set[tuple[int, int]] = set()
+        self.hooked: set[tuple[object, int]] = set()
         self.task, self.parts = -1, list[Tensor | None]()
         # A change in place to a view is a use of its base.
         self.cuts: dict[Edge, Callable[[Tensor], Tensor] | None] = {}

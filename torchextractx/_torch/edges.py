@@ -29,9 +29,11 @@ _STARTS = {
     torch.autograd.grad.__code__: ("outputs", "grad_outputs"),
 }
 
-# A node's `metadata` stands for the node, whose Python object comes and goes. A hook that held the
-# node itself would close a cycle that is never freed.
-Edge: TypeAlias = tuple[int, int]
+# A marker in a node's `metadata` stands for the node, whose Python object comes and goes. A hook
+# that held the node would close a cycle that is never freed. An id would not do: a change in place
+# frees a view's node, and another node could then get its id and pass for it.
+_MARKER = "torchextractx_marker"
+Edge: TypeAlias = tuple[object, int]
 
 
 class Pass(NamedTuple):
@@ -42,7 +44,7 @@ class Pass(NamedTuple):
 class User(NamedTuple):
     """A node that hands a gradient to an edge."""
 
-    identity: int
+    identity: object
     number: int  # grows as the forward runs
     changes_a_view: bool
     returns_views: bool  # a compiled graph that may have used them too
@@ -76,14 +78,14 @@ def bare_tensors(value: Any) -> list[Tensor]:
 
 
 def edge_to(node: Any, index: int) -> Edge:
-    return id(node.metadata), index
+    return node.metadata.setdefault(_MARKER, object()), index
 
 
 def user_of(node: Any) -> User:
     number = node._sequence_nr() if NODES_ARE_NUMBERED else 0
-    name = node.name()
+    name, marker = node.name(), node.metadata.setdefault(_MARKER, object())
     returns_views = name == autograd.COMPILED_NODE and _returns_views(node)
-    return User(id(node.metadata), number, name.endswith("CopySlices"), returns_views)
+    return User(marker, number, name.endswith("CopySlices"), returns_views)
 
 
 def next_number() -> int:

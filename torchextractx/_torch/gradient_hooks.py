@@ -77,7 +77,7 @@ def unless_from_graph(value: Tensor, receive: Receive, reason: str) -> Receive:
     return checked
 
 
-def _steps_to_base(view: Tensor) -> list[tuple[Edge, int]]:
+def _steps_to_base(view: Tensor) -> list[tuple[Edge, object]]:
     """The edges of the tensors that `view` was taken from, each with the user that took it."""
     node: Any = view.grad_fn
     steps = []
