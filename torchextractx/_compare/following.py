@@ -32,7 +32,7 @@ class Maker(NamedTuple):
 
 @dataclasses.dataclass
 class Pass:
-    """Making one runs it."""
+    """One run of the reference's step. The constructor runs it, and fills `sketches`."""
 
     run: Run
     modules: Mapping[str, nn.Module]

@@ -29,7 +29,7 @@ class Reduced(NamedTuple):
 def reduced(
     context: BaseContext, kind: str, op: str, by_module: bool = False, within: Scope | None = None
 ) -> Reduced:
-    """`op` is the default. With `within`, only that scope's losses which were not popped."""
+    """`op` is for terms without one. `within` takes only that scope's unpopped losses."""
     whole_model = not by_module and (within is None or within is WHOLE_MODEL)
     is_plain = not is_dynamo_compiling() and is_plain_eager()
     if is_plain and whole_model and kind != "output" and context.active:
@@ -69,7 +69,8 @@ def _reduced_plainly(collector: Collector, kind: str, default_op: str) -> Reduce
         except (RuntimeError, TypeError):  # shapes or devices differ, or one has no float64
             return None
         op = default_op if first.op is None else first.op
-        is_wide = rows.dtype is torch.float64 and not rows.is_cpu  # the long way may narrow it
+        # On a device that may lack float64, the general path can return float32 for these terms.
+        is_wide = rows.dtype is torch.float64 and not rows.is_cpu
         if op not in ("sum", "mean") or is_wide or not rows.is_floating_point():
             return None
         reduce = rows.sum if op == "sum" else rows.mean

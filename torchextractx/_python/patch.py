@@ -29,8 +29,10 @@ def replace(holder: MutableMapping[Any, Any], key: object, value: object) -> Cal
             if ours not in changes:
                 return
             later = list(changes)[list(changes).index(ours) + 1 :]
+            # If a later change is still open, it would put our value back when it ends. Give it
+            # the value from before ours instead.
             place, name = (changes, later[0]) if later else (holder, key)
-            if place.get(name, _NOTHING) is value:  # a later change then restores in our stead
+            if place.get(name, _NOTHING) is value:
                 if later or changes[ours] is not _NOTHING:
                     place[name] = changes[ours]
                 else:
